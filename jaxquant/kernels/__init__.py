@@ -1,0 +1,1 @@
+"""Kernel choice, and the custom calls that carry it."""
