@@ -67,7 +67,8 @@ def random_weights(shape: Shape, bits: int, group_size: int | None, offsets: boo
 
 
 def _encoding(scheme: Scheme, shape: Shape = (), spread: float = 1) -> jq.QParams:
-    return jq.QParams(data.scales(shape, spread * data.unit_scale(8)), scheme.zero_point)
+    # None says that the encoding is symmetric; a 0 would be one more run-time argument.
+    return jq.QParams(data.scales(shape, spread * data.unit_scale(8)), scheme.zero_point or None)
 
 
 def _binary(case: Binary, scheme: Scheme) -> Program:

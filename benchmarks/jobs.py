@@ -10,7 +10,8 @@ import jax
 
 Row = dict[str, Any]
 Call = Callable[[], Any]
-Timer = Callable[[Sequence[Call]], list[tuple[float, list[str]]]]
+Timing = tuple[float, list[str]]  # microseconds and the names of the kernels
+Timer = Callable[[Sequence[Call]], list[Timing]]
 # Compiles and allocates, then returns alternative calls of which the fastest counts.
 Prepare = Callable[[], list[Call]]
 

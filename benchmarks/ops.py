@@ -12,8 +12,9 @@ from pathlib import Path
 
 import jax
 
+import jaxquant as jq
 from benchmarks import cases, jobs, peers, report, results, schemes, shapes
-from benchmarks.jobs import Job, Timer
+from benchmarks.jobs import Call, Job, Timer
 from benchmarks.results import Row
 from benchmarks.schemes import Scheme
 from benchmarks.shapes import Case, Contraction
@@ -58,7 +59,13 @@ def our_job(case: Case, scheme: Scheme) -> Job:
     }
     if isinstance(case, Contraction) and case.family == "dense":
         row |= {"m": case.batch, "k": case.cin, "n": case.cout}
-    return Job(row, lambda: [cases.compiled(*cases.build(case, scheme))])
+
+    def prepare() -> list[Call]:
+        fn, args = cases.build(case, scheme)
+        row["chosen"] = [op.kernel for op in jq.explain(fn, *args)]
+        return [cases.compiled(fn, args)]
+
+    return Job(row, prepare)
 
 
 def outclassed(peer: Row, ours: Row, stored: list[Row], factor: float) -> bool:

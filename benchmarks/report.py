@@ -44,7 +44,8 @@ def _peer_cell(peer: Row | None) -> str:
 
 
 def _kernel_cell(ours: Row) -> str:
-    return " + ".join(name.removeprefix("void ").split("(")[0][:60] for name in ours["kernels"])
+    launches = len(ours["kernels"])
+    return " + ".join(ours["chosen"]) + (f" ({launches} launches)" if launches > 1 else "")
 
 
 def _case_cells(comparison: Comparison) -> list[str]:

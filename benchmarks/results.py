@@ -1,6 +1,7 @@
 """Result rows, kept as JSON lines, and their pairing of our times with the peers'.
 
-A row of ours has "scheme" and "floor", a peer's has "peer". Each has "us" or else "error".
+A row of ours has "scheme", "floor" and the kernels "chosen"; a peer's has "peer". Each has "us" and
+the profiler's "kernels", or else "error".
 """
 
 import json
@@ -8,11 +9,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
 
 from benchmarks import schemes
-
-Row = dict[str, Any]
+from benchmarks.jobs import Row
 
 
 @dataclass(frozen=True)

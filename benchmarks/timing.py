@@ -2,16 +2,14 @@
 
 import math
 import statistics
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import cupy
 import jax
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-Call = Callable[[], Any]
-Timing = tuple[float, list[str]]
+from benchmarks.jobs import Call, Timing
 
 _WARM_UPS = 3
 _CALLS_PER_SESSION = 128
