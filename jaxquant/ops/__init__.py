@@ -1,0 +1,1 @@
+"""The public ops, each on top of a primitive."""

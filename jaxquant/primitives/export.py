@@ -1,0 +1,10 @@
+"""Support for `jax.export`."""
+
+import jax
+
+from jaxquant import native
+
+
+def export_checks() -> list[jax.export.DisabledSafetyCheck]:
+    """The `disabled_checks` that let `jax.export.export` keep calls to the kernels."""
+    return [jax.export.DisabledSafetyCheck.custom_call(target) for target in native.TARGETS]

@@ -1,0 +1,276 @@
+"""Quantized weights in the form that the kernels read."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec
+
+from jaxquant import arguments, packing, pytrees
+from jaxquant.arguments import Array
+from jaxquant.weight_format import Format, make_format
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class QWeight:
+    """Weights in kernel-ready form; made by `quantize_weights` or `QWeight.from_codes`.
+
+    A weight is `scale * (packed code - signed_zero) + offset`. The leaves may have leading axes,
+    as they do after `vmap` or `jnp.stack`, and may be one device's part under `shard_map`.
+    """
+
+    packed: Array
+    scale: Array  # float32 [scale groups, out]
+    signed_zero: Array | None  # int32, like scale
+    offset: Array | None  # float32, like scale
+    unit: Array | None  # see `packing.weight_unit`
+    whole: Format
+
+    @staticmethod
+    def from_codes(
+        codes: Any,
+        scale: Any,
+        *,
+        bits: int = 8,
+        zero_point: Any = None,
+        offset: Any = None,
+        layout: str | None = None,
+        group_size: int | None = None,
+    ) -> "QWeight":
+        """Weights quantized elsewhere: `scale * (codes - zero_point) + offset`.
+
+        The codes are signed or unsigned. The other three are scalars, `[out]` or `[groups, out]`.
+        """
+        op = "QWeight.from_codes"
+        codes = arguments.as_array(op, "codes", codes)
+        form = make_format(op, codes.shape, layout, bits, group_size)
+        zero = arguments.as_array(op, "zero_point", 0 if zero_point is None else zero_point)
+        form = form._replace(unsigned=_are_unsigned(op, codes, zero, form.bits))
+        scale = arguments.as_float32(op, "scale", scale, positive=True)
+        zero = _per_group(op, "zero_point", zero, form).astype(np.int32)
+        has_zero = not _known_to_be(zero, form.shift)
+        offset = arguments.as_float32(op, "offset", 0.0 if offset is None else offset)
+        offset = _per_group(op, "offset", offset, form)
+        return assemble(
+            codes.astype(np.uint8 if form.unsigned else np.int8),
+            _per_group(op, "scale", scale, form),
+            zero if has_zero else None,
+            None if _known_to_be(offset, 0) else offset,
+            form,
+        )
+
+    @property
+    def format(self) -> Format:
+        """The format of what the leaves hold, which under `shard_map` is a part of the whole."""
+        whole = self.whole
+        if not hasattr(self.packed, "shape"):
+            return whole
+        packed, scale = self.packed.shape[-4:], self.scale.shape[-2:]
+        form = whole
+        if len(packed) == 4 and packed != whole.packed_shape:
+            slabs, _, steps, _ = packed
+            form = whole.resized(
+                steps * packing.STEP if whole.in_pieces() > 1 else whole.in_channels,
+                slabs * packing.SLAB if whole.out_pieces() > 1 else whole.out_channels,
+            )
+        stack = self.stack_shape
+        tables = (leaf for leaf in (self.scale, self.signed_zero, self.offset) if leaf is not None)
+        if (
+            packed != form.packed_shape
+            or any(t.shape != (*stack, form.scale_groups, form.out_channels) for t in tables)
+            or (self.unit is not None and self.unit.shape != (*stack, form.out_channels))
+            or (form.in_channels < whole.in_channels and form.in_channels % (form.group_size or 1))
+        ):
+            raise ValueError(
+                f"jaxquant.QWeight: packed codes of shape {packed} and scales of shape {scale} are "
+                f"not a whole part of weights of shape {whole.shape} in layout {whole.layout}. "
+                f"These split into a divisor of {whole.out_pieces()} parts along O, or of "
+                f"{whole.in_pieces()} along I; take the specs from partition_specs()."
+            )
+        return form
+
+    @property
+    def stack_shape(self) -> tuple[int, ...]:
+        return tuple(getattr(self.packed, "shape", ())[:-4])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stack_shape + self.format.shape
+
+    @property
+    def layout(self) -> str:
+        return self.whole.layout
+
+    @property
+    def bits(self) -> int:
+        return self.whole.bits
+
+    @property
+    def group_size(self) -> int | None:
+        return self.whole.group_size
+
+    @property
+    def nbytes(self) -> int:
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+
+    @property
+    def zero_point(self) -> jax.Array:
+        """The zero points of `codes`, int32 `[scale groups, out]`."""
+        zero = (
+            jnp.zeros(self.scale.shape, jnp.int32) if self.signed_zero is None else self.signed_zero
+        )
+        return zero + self.whole.shift
+
+    @property
+    def codes(self) -> jax.Array:
+        """The codes in the caller's layout: int8, or uint8 if they were given unsigned."""
+        return over_stack(_logical_codes, len(self.stack_shape))(self)
+
+    def dequantize(self, dtype: Any = jnp.float32) -> jax.Array:
+        """The weights' values in the caller's layout."""
+        if not arguments.is_float(dtype):
+            raise TypeError(f"jaxquant.dequantize: dtype must be float, got {np.dtype(dtype)}.")
+        return over_stack(_logical_values, len(self.stack_shape))(self).astype(dtype)
+
+    def partition_specs(
+        self, *, inputs: Any = None, outputs: Any = None, stack: Any = ()
+    ) -> "QWeight":
+        """A `PartitionSpec` for each leaf, given the mesh axes that split the channels.
+
+        `stack` holds an entry for each of the first leading axes of a stack of weights.
+        """
+        stack = (stack,) if isinstance(stack, str) else tuple(stack)
+        stack += (None,) * (len(self.stack_shape) - len(stack))
+        table = PartitionSpec(*stack, inputs if self.group_size else None, outputs)
+        return replace(
+            jax.tree.map(lambda _: table, self),
+            packed=PartitionSpec(*stack, outputs, None, inputs, None),
+            unit=None if self.unit is None else PartitionSpec(*stack, outputs),
+        )
+
+    def __repr__(self) -> str:
+        return (
+            f"QWeight(shape={self.stack_shape + self.whole.shape}, layout={self.layout!r}, "
+            f"bits={self.bits}, group_size={self.group_size})"
+        )
+
+
+def over_stack(fn: Callable[..., Any], depth: int) -> Callable[..., Any]:
+    for _ in range(depth):
+        fn = jax.vmap(fn)
+    return fn
+
+
+def signed_codes(packed: Array, taps: tuple[int, ...], channels: int, out: int, bits: int) -> Array:
+    """The int8 codes `[*taps, in, out]`."""
+    return jnp.moveaxis(packing.unpack(packed, (out, *taps, channels), bits), 0, -1)
+
+
+def per_channel(table: Array, codes: Array, group_size: int | None) -> Array:
+    """Spreads `[scale groups, out]` so that it broadcasts against codes `[*taps, in, out]`."""
+    if table.shape[0] > 1:
+        assert group_size is not None
+        table = jnp.repeat(table, group_size, axis=0)[: codes.shape[-2]]
+    return arguments.with_rank(table, codes.ndim)
+
+
+def weight_values(
+    codes: Array, scale: Array, zero: Array | None, offset: Array | None, group_size: int | None
+) -> jax.Array:
+    """The float32 values of signed codes `[*taps, in, out]`."""
+    values = codes.astype(jnp.float32)
+    if zero is not None:
+        values -= per_channel(zero, codes, group_size).astype(jnp.float32)
+    values *= per_channel(scale, codes, group_size)
+    return values if offset is None else values + per_channel(offset, codes, group_size)
+
+
+def _own_codes(w: QWeight) -> jax.Array:
+    form = w.format
+    return signed_codes(w.packed, form.taps, form.in_channels, form.out_channels, form.bits)
+
+
+@jax.jit
+def _logical_codes(w: QWeight) -> jax.Array:
+    codes = _own_codes(w).transpose(np.argsort(w.whole.order))
+    return (
+        (codes.astype(jnp.int32) + w.whole.shift).astype(jnp.uint8) if w.whole.unsigned else codes
+    )
+
+
+@jax.jit
+def _logical_values(w: QWeight) -> jax.Array:
+    values = weight_values(_own_codes(w), w.scale, w.signed_zero, w.offset, w.group_size)
+    return values.transpose(np.argsort(w.whole.order))
+
+
+pytrees.register(
+    QWeight,
+    # A raw checkpoint from a release with another layout then fails to load.
+    (f"packed_{packing.LAYOUT_TAG}", "scale", "signed_zero", "offset", "unit"),
+    lambda w: ((w.packed, w.scale, w.signed_zero, w.offset, w.unit), tuple(w.whole)),
+    lambda static, leaves: QWeight(*leaves, whole=Format(*static)),
+)
+setattr(QWeight, f"packed_{packing.LAYOUT_TAG}", property(lambda w: w.packed))
+
+
+def _known_to_be(array: Array, value: int) -> bool:
+    values = arguments.concrete(array)
+    return values is not None and bool((values == value).all())
+
+
+def _are_unsigned(op: str, codes: Array, zero: Array, bits: int) -> bool:
+    """Picks the range that holds both the codes and the zero points; the dtype breaks a tie."""
+    found = {
+        name: arguments.whole_range(op, name, array)
+        for name, array in (("codes", codes), ("zero_point", zero))
+    }
+    half = 2 ** (bits - 1)
+    by_dtype = bool(jnp.issubdtype(codes.dtype, jnp.unsignedinteger))
+    for unsigned in (by_dtype, not by_dtype) if found["codes"] else (by_dtype,):
+        lo, hi = (0, 2 * half - 1) if unsigned else (-half, half - 1)
+        if all(span is None or (lo <= span[0] and span[1] <= hi) for span in found.values()):
+            return unsigned
+    spans = " and ".join(f"{name} in {list(span)}" for name, span in found.items() if span)
+    raise ValueError(
+        f"jaxquant.{op}: with bits={bits}, codes and zero points must together lie in "
+        f"[{-half}, {half - 1}] or in [0, {2 * half - 1}], one code to an element; got {spans}."
+    )
+
+
+def _per_group(op: str, name: str, table: Array, form: Format) -> Array:
+    groups, out = form.scale_groups, form.out_channels
+    kept_axes = tuple(out if axis == "O" else 1 for axis in form.layout)
+    if table.shape == kept_axes and table.shape != (groups, 1):
+        table = table.reshape(out)
+    if table.ndim > 2 or not arguments.broadcasts_to(table.shape, (groups, out)):
+        raise ValueError(
+            f"jaxquant.{op}: {name} must be a scalar, [out] or [groups, out], which is "
+            f"{(groups, out)} for codes of shape {form.shape} in layout {form.layout} with "
+            f"group_size={form.group_size}; got shape {table.shape}."
+        )
+    return table
+
+
+@jax.jit(static_argnums=4)
+def assemble(
+    codes: Array, scale: Array, zero: Array | None, offset: Array | None, form: Format
+) -> QWeight:
+    """Packs valid codes and zero points, given in the caller's layout and signedness."""
+    table = (form.scale_groups, form.out_channels)
+    half = 2 ** (form.bits - 1)
+    signed = jnp.clip(codes.astype(jnp.int32) - form.shift, -half, half - 1).astype(jnp.int8)
+    packed = packing.pack(jnp.moveaxis(signed.transpose(form.order), -1, 0), form.bits)
+    scale = jnp.broadcast_to(scale, table)
+    zero = None if zero is None else jnp.broadcast_to(zero - form.shift, table)
+    offset = None if offset is None else jnp.broadcast_to(offset, table)
+    is_plain = form.scale_groups == 1 and zero is None and offset is None
+    unit = (
+        None
+        if is_plain
+        else packing.weight_unit(*jax.lax.stop_gradient((scale, offset)), form.bits)
+    )
+    return QWeight(packed, scale, zero, offset, unit, form)

@@ -1,0 +1,33 @@
+"""Shared set-up. JAXQUANT_REQUIRE_GPU=1 makes the tests that need a GPU fail without one."""
+
+import os
+
+import jax
+import pytest
+
+import jaxquant as jq
+
+# The sharding tests run on these, also on a machine whose default device is a GPU.
+jax.config.update("jax_num_cpu_devices", 4)
+# Tests that start other processes share the GPU with them.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+pytest.register_assert_rewrite("oracle", "cases")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a CUDA device")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        if os.environ.get("JAXQUANT_REQUIRE_GPU") == "1":
+            pytest.fail("JAXQUANT_REQUIRE_GPU=1, but JAX sees no GPU")
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(params=["reference", "native"])
+def implementation(request):
+    """Runs a test on the reference, then on the default device's kernels."""
+    with jq.implementation(request.param):
+        yield request.param
