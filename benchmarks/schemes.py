@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, fields, replace
+from typing import Any
 
 from benchmarks.shapes import Binary, Case
 
@@ -52,7 +53,7 @@ def parse(text: str) -> Scheme:
     base, _, settings = text.partition(":")
     if base not in _BASES:
         raise ValueError(f"unknown scheme {base!r}; the schemes are {', '.join(_BASES)}")
-    options = {}
+    options: dict[str, Any] = {}
     for setting in filter(None, settings.split(",")):
         key, _, value = setting.partition("=")
         if key not in _OPTIONS or not value:

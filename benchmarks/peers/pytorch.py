@@ -47,8 +47,10 @@ def at_least_2d(case: Contraction) -> Contraction:
     """PyTorch has no channels-last layout in one dimension."""
     if len(case.size) > 1:
         return case
-    axes = ("size", "kernel", "stride", "dilation")
-    return replace(case, **{axis: (1, *getattr(case, axis)) for axis in axes})
+    size, kernel, stride, dilation = (
+        (1, *axes) for axes in (case.size, case.kernel, case.stride, case.dilation)
+    )
+    return replace(case, size=size, kernel=kernel, stride=stride, dilation=dilation)
 
 
 def random(shape: Shape, dtype: str) -> torch.Tensor:
