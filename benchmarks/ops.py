@@ -46,7 +46,10 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         help="do not time a peer whose stored figure is over FACTOR times the one it has to beat",
     )
     add("--out", type=Path, default=Path(os.devnull), help="write the results here as JSON lines")
-    return parser.parse_args(argv)
+    args = parser.parse_args(argv)
+    if args.out.resolve() == args.stored.resolve():
+        parser.error("--out would overwrite --stored")
+    return args
 
 
 def our_job(case: Case, scheme: Scheme) -> Job:

@@ -1,6 +1,7 @@
 """The device time of calls on an NVIDIA GPU, from CUPTI's records, with a cold L2 cache."""
 
 import math
+import re
 import statistics
 from collections.abc import Iterable, Sequence
 
@@ -75,10 +76,10 @@ def _attribute(records: Iterable[tuple[str, int]], count: int) -> list[Timing]:
     runs: list[list[list[tuple[str, int]]]] = [[] for _ in range(count)]
     run: list[tuple[str, int]] = []
     for name, nanoseconds in records:
-        if name.startswith(_MARKER):
+        if marker := re.search(rf"{_MARKER}(\d+)", name):
             run = []
-            runs[int(name.removeprefix(_MARKER))].append(run)
-        elif name != _EVICT:
+            runs[int(marker[1])].append(run)
+        elif _EVICT not in name:
             run.append((name, nanoseconds))
     return [_median([run for run in of_call if run]) for of_call in runs]
 
