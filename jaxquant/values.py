@@ -213,7 +213,7 @@ class QArray:
     def __getitem__(self, index: Any) -> "QArray":
         entries = _index_entries(index)
         codes = self.codes[entries]
-        return self._rearranged(codes, lambda leaf: _index(leaf, entries, self.shape))
+        return self._rearranged(codes, lambda leaf: _index(leaf, entries))
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -298,15 +298,15 @@ def _index_entries(index: Any) -> tuple[Any, ...]:
     return tuple(entries)
 
 
-def _index(leaf: Array, entries: tuple[Any, ...], shape: Shape) -> Array:
+def _index(leaf: Array, entries: tuple[Any, ...]) -> Array:
     """Follows an indexing of the codes, leaving size 1 where `leaf` does not vary."""
-    skipped = len(shape) - sum(entry is not None and entry is not ... for entry in entries)
+    skipped = leaf.ndim - sum(entry is not None and entry is not ... for entry in entries)
     axis, own = 0, []
     for entry in entries:
         if entry is None or entry is ...:
             axis += skipped if entry is ... else 0
         else:
-            if leaf.shape[axis] == 1 and not (isinstance(entry, slice) and shape[axis] == 1):
+            if leaf.shape[axis] == 1:
                 first = np.zeros((1,) * np.ndim(entry), np.int32)
                 entry = slice(None) if isinstance(entry, slice) else first
             elif not isinstance(entry, slice):

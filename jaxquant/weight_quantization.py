@@ -11,7 +11,7 @@ from jaxquant import arguments
 from jaxquant.arguments import Array
 from jaxquant.epilogue import divide, requantize
 from jaxquant.weight_format import Format, check_layout, make_format
-from jaxquant.weights import QWeight, assemble
+from jaxquant.weights import QWeight, build_sharded, pack_weights
 
 _SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
 
@@ -55,6 +55,10 @@ def _usable(scale: jax.Array, is_flat: jax.Array, magnitude: jax.Array, steps: i
 
 @jax.jit(static_argnums=(1, 2))
 def _quantize(w: Array, form: Format, symmetric: bool) -> QWeight:
+    return build_sharded(lambda w: _round_to_nearest(w, form, symmetric), form, w)
+
+
+def _round_to_nearest(w: Array, form: Format, symmetric: bool) -> QWeight:
     taps, channels, out = math.prod(form.taps), form.in_channels, form.out_channels
     groups, size = form.scale_groups, form.group_size or channels
     values = w.transpose(form.order).reshape(taps, channels, out)
@@ -85,7 +89,7 @@ def _quantize(w: Array, form: Format, symmetric: bool) -> QWeight:
     scale = jnp.where(jnp.isnan(values).any(axis=(0, 2)), jnp.nan, scale)
     codes = requantize(centred, spread(scale), None, np.dtype(np.int8), (-top - 1, top))
     codes = codes.reshape(taps, groups * size, out)[:, :channels].reshape(*form.taps, channels, out)
-    return assemble(codes.transpose(np.argsort(form.order)), scale, None, offset, form)
+    return pack_weights(codes.transpose(np.argsort(form.order)), scale, None, offset, form)
 
 
 def regroup_transposed_weights(w: Any, groups: int, *, layout: str | None = None) -> Array:

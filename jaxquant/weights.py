@@ -1,7 +1,8 @@
 """Quantized weights in the form that the kernels read."""
 
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from jaxquant import arguments, packing, pytrees
+from jaxquant import arguments, meshes, packing, pytrees
 from jaxquant.arguments import Array
 from jaxquant.weight_format import Format, make_format
 
@@ -59,7 +60,7 @@ class QWeight:
             _per_group(op, "scale", scale, form),
             zero if has_zero else None,
             None if _known_to_be(offset, 0) else offset,
-            form,
+            form=form,
         )
 
     @property
@@ -127,13 +128,13 @@ class QWeight:
     @property
     def codes(self) -> jax.Array:
         """The codes in the caller's layout: int8, or uint8 if they were given unsigned."""
-        return over_stack(_logical_codes, len(self.stack_shape))(self)
+        return over_stack(lambda w: _unpacked(w, False), len(self.stack_shape))(self)
 
     def dequantize(self, dtype: Any = jnp.float32) -> jax.Array:
         """The weights' values in the caller's layout."""
         if not arguments.is_float(dtype):
             raise TypeError(f"jaxquant.dequantize: dtype must be float, got {np.dtype(dtype)}.")
-        return over_stack(_logical_values, len(self.stack_shape))(self).astype(dtype)
+        return over_stack(lambda w: _unpacked(w, True), len(self.stack_shape))(self).astype(dtype)
 
     def partition_specs(
         self, *, inputs: Any = None, outputs: Any = None, stack: Any = ()
@@ -144,12 +145,8 @@ class QWeight:
         """
         stack = (stack,) if isinstance(stack, str) else tuple(stack)
         stack += (None,) * (len(self.stack_shape) - len(stack))
-        table = PartitionSpec(*stack, inputs if self.group_size else None, outputs)
-        return replace(
-            jax.tree.map(lambda _: table, self),
-            packed=PartitionSpec(*stack, outputs, None, inputs, None),
-            unit=None if self.unit is None else PartitionSpec(*stack, outputs),
-        )
+        specs = _partition_specs(self.whole, stack, inputs, outputs)
+        return jax.tree.map(lambda spec, leaf: None if leaf is None else spec, specs, self)
 
     def __repr__(self) -> str:
         return (
@@ -188,23 +185,26 @@ def weight_values(
     return values if offset is None else values + per_channel(offset, codes, group_size)
 
 
-def _own_codes(w: QWeight) -> jax.Array:
+@jax.jit(static_argnums=1)
+def _unpacked(w: QWeight, as_values: bool) -> jax.Array:
+    """The codes or the float32 values, in the caller's layout."""
     form = w.format
-    return signed_codes(w.packed, form.taps, form.in_channels, form.out_channels, form.bits)
 
+    def unpack(w: QWeight) -> jax.Array:
+        array = signed_codes(w.packed, form.taps, form.in_channels, form.out_channels, form.bits)
+        if as_values:
+            array = weight_values(array, w.scale, w.signed_zero, w.offset, form.group_size)
+        elif form.unsigned:
+            array = (array.astype(jnp.int32) + form.shift).astype(jnp.uint8)
+        return array.transpose(np.argsort(form.order))
 
-@jax.jit
-def _logical_codes(w: QWeight) -> jax.Array:
-    codes = _own_codes(w).transpose(np.argsort(w.whole.order))
-    return (
-        (codes.astype(jnp.int32) + w.whole.shift).astype(jnp.uint8) if w.whole.unsigned else codes
+    axes = {
+        "O": meshes.axes_dividing(w.packed, 0, form.out_pieces()),
+        "I": meshes.axes_dividing(w.packed, 2, form.in_pieces()),
+    }
+    return meshes.call_with_free_sharding(
+        unpack, w, out_specs=PartitionSpec(*map(axes.get, form.layout))
     )
-
-
-@jax.jit
-def _logical_values(w: QWeight) -> jax.Array:
-    values = weight_values(_own_codes(w), w.scale, w.signed_zero, w.offset, w.group_size)
-    return values.transpose(np.argsort(w.whole.order))
 
 
 pytrees.register(
@@ -255,11 +255,29 @@ def _per_group(op: str, name: str, table: Array, form: Format) -> Array:
     return table
 
 
-@jax.jit(static_argnums=4)
-def assemble(
+def build_sharded(build: Callable[..., QWeight], form: Format, w: Array, *tables: Any) -> QWeight:
+    """Calls `build(w, *tables)`, splitting the result over the Explicit axes that split `w`."""
+    inputs = meshes.axes_dividing(w, form.layout.index("I"), form.in_pieces())
+    outputs = meshes.axes_dividing(w, form.layout.index("O"), form.out_pieces())
+    specs = _partition_specs(form, (), inputs, outputs)
+    return meshes.call_with_free_sharding(build, w, *tables, out_specs=specs)
+
+
+def _partition_specs(form: Format, stack: tuple[Any, ...], inputs: Any, outputs: Any) -> QWeight:
+    table = PartitionSpec(*stack, inputs if form.group_size else None, outputs)
+    packed = PartitionSpec(*stack, outputs, None, inputs, None)
+    return QWeight(packed, table, table, table, PartitionSpec(*stack, outputs), form)
+
+
+@jax.jit(static_argnames="form")
+def assemble(codes: Array, *tables: Array | None, form: Format) -> QWeight:
+    """Packs valid codes, scales, zero points and offsets in the caller's layout and signedness."""
+    return build_sharded(functools.partial(pack_weights, form=form), form, codes, *tables)
+
+
+def pack_weights(
     codes: Array, scale: Array, zero: Array | None, offset: Array | None, form: Format
 ) -> QWeight:
-    """Packs valid codes and zero points, given in the caller's layout and signedness."""
     table = (form.scale_groups, form.out_channels)
     half = 2 ** (form.bits - 1)
     signed = jnp.clip(codes.astype(jnp.int32) - form.shift, -half, half - 1).astype(jnp.int8)

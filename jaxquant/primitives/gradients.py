@@ -9,9 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import ad
 
-from jaxquant import epilogue
+from jaxquant import epilogue, meshes
 from jaxquant.batches import over_batches, result_shape
-from jaxquant.primitives import sharding
 from jaxquant.primitives.contraction import (
     SUM_OPERANDS,
     Names,
@@ -26,23 +25,21 @@ from jaxquant.problem import Contraction, Operands
 from jaxquant.reference import contraction as reference
 
 
-def _epilogue_tangent(
+def _total_tangent(
     problem: Contraction,
     operands: Operands[jax.Array],
     tangents: dict[str, jax.Array],
 ) -> jax.Array:
-    """What the bias, the residual and the scales add to the tangent of the pre-activation."""
+    """The tangent ahead of the activation. That of `x` has been through the sum already."""
     shape = result_shape(problem, operands)
     tangents = dict(tangents)
-    terms = []
+    terms = [tangents.pop(name) for name in ("x", "residual") if name in tangents]
     if "bias" in tangents:
         terms.append(jnp.expand_dims(tangents.pop("bias"), range(-1 - len(problem.axes), -1)))
-    if "residual" in tangents:
-        terms.append(tangents.pop("residual"))
     if tangents:
 
         def of_scales(scales: dict[str, jax.Array]) -> jax.Array:
-            return reference.contract_batches(problem, operands._replace(**scales))
+            return over_batches(reference.contract, problem, operands._replace(**scales))
 
         scales = {name: getattr(operands, name) for name in tangents}
         terms.append(jax.jvp(of_scales, (scales,), (tangents,))[1])
@@ -74,21 +71,13 @@ def _jvp(
     linear = bare(problem)
     is_linear = problem.activation == epilogue.IDENTITY
     y = contract(problem if is_linear else linear, operands, **params)
-    terms = []
     if "x" in moving:
-        term = contract(linear, sum_only(operands)._replace(x=moving.pop("x")), **params)
-        terms.append(sharding.with_free_sharding(_broadcast(y.shape), jax.typeof(y))(term))
-    if moving:
-        rest = functools.partial(_epilogue_tangent, linear)
-        terms.append(sharding.with_free_sharding(rest, jax.typeof(y))(operands, moving))
-    tangent = functools.reduce(jnp.add, terms)
+        moving["x"] = contract(linear, sum_only(operands)._replace(x=moving["x"]), **params)
+    total = functools.partial(_total_tangent, linear)
+    tangent = meshes.call_with_free_sharding(total, operands, moving, out_specs=meshes.spec_of(y))
     if not is_linear:
         y, tangent = jax.jvp(lambda y: epilogue.activate(y, problem.activation), (y,), (tangent,))
     return [y.astype(problem.out_dtype)], [tangent.astype(problem.out_dtype)]
-
-
-def _broadcast(shape: tuple[int, ...]) -> Any:
-    return lambda array: jnp.broadcast_to(array, shape)
 
 
 def _float_product(problem: Contraction, o: Operands[jax.Array]) -> jax.Array:
@@ -106,9 +95,11 @@ def _float_product(problem: Contraction, o: Operands[jax.Array]) -> jax.Array:
 
 @jax.jit(static_argnums=0)
 def _input_cotangent(problem: Contraction, o: Operands[jax.Array], cotangent: Any) -> jax.Array:
-    return jax.vjp(lambda x: over_batches(_float_product, problem, o._replace(x=x)), o.x)[1](
-        cotangent
-    )[0]
+    def pull_back(o: Operands[jax.Array], cotangent: jax.Array) -> jax.Array:
+        _, vjp = jax.vjp(lambda x: over_batches(_float_product, problem, o._replace(x=x)), o.x)
+        return vjp(cotangent)[0]
+
+    return meshes.call_with_free_sharding(pull_back, o, cotangent, out_specs=meshes.spec_of(o.x))
 
 
 def _transpose(
@@ -121,12 +112,10 @@ def _transpose(
             f"jaxquant.{op_name(problem)}: only a call without bias, residual or activation is "
             "linear, and only in x. Use jax.vjp."
         )
-    x = arrays[0].aval
-    gradient = ad.Zero(x)
+    gradient = None
     if not isinstance(cotangents[0], ad.Zero):
-        operands = named(names, [ad.zeros_like_aval(x), *arrays[1:]])
-        fn = sharding.with_free_sharding(functools.partial(_input_cotangent, problem), x)
-        gradient = fn(operands, cotangents[0])
+        operands = named(names, [ad.zeros_like_aval(arrays[0].aval), *arrays[1:]])
+        gradient = _input_cotangent(problem, operands, cotangents[0])
     return [gradient, *(None for _ in arrays[1:])]
 
 

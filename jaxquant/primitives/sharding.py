@@ -125,23 +125,14 @@ def on_auto_mesh(local: Local, factors: Factors, *operands: jax.Array) -> Any:
             tuple(NamedSharding(mesh, spec) for spec in specs(side, splits))
             for side in (factors.results, factors.operands)
         )
-        return mesh, lambda *parts: tuple(local(splits, *parts)), results, arguments
+
+        def on_one_device(*parts: jax.Array) -> tuple[jax.Array, ...]:
+            # The caller's mesh is still set, and its Explicit axes would annotate these arrays.
+            with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+                return tuple(local(splits, *parts))
+
+        return mesh, on_one_device, results, arguments
 
     call = custom_partitioning(lambda *whole: tuple(local({}, *whole)))
     call.def_partition(partition, sharding_rule=_shardy_rule(factors))
     return call(*operands)
-
-
-def with_free_sharding(fn: Callable[..., jax.Array], like: Any) -> Callable[..., jax.Array]:
-    """Leaves the shardings inside `fn` to XLA; its result is sharded as the type `like` is."""
-    mesh = like.sharding.mesh
-    if not mesh.explicit_axes:
-        return fn
-
-    def call(*args: Any) -> jax.Array:
-        with jax.sharding.use_abstract_mesh(mesh):
-            return jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=like.sharding)(
-                *args
-            )
-
-    return call

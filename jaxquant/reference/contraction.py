@@ -1,12 +1,13 @@
 """The contraction in pure jnp, on the operands that the kernels take."""
 
+import functools
 import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant import checks, epilogue
+from jaxquant import checks, epilogue, meshes
 from jaxquant.batches import over_batches
 from jaxquant.problem import Contraction, Operands
 from jaxquant.values import QParams, decode
@@ -28,7 +29,9 @@ def contract(problem: Contraction, operands: Operands[jax.Array]) -> jax.Array:
 
 
 def contract_batches(problem: Contraction, operands: Operands[jax.Array]) -> jax.Array:
-    return over_batches(contract, problem, operands)
+    fn = functools.partial(over_batches, contract, problem)
+    batch = meshes.spec_of(operands.x)[: -1 - len(problem.axes)]
+    return meshes.call_with_free_sharding(fn, operands, out_specs=jax.P(*batch))
 
 
 def _codes(problem: Contraction, operands: Operands[jax.Array]) -> jax.Array:
