@@ -65,6 +65,11 @@ def concrete(array: Array) -> np.ndarray | None:
     return np.asarray(array)
 
 
+def known_to_be(array: Array, value: int) -> bool:
+    values = arguments.concrete(array)
+    return values is not None and bool((values == value).all())
+
+
 def as_float32(op: str, name: str, value: Any, *, positive: bool = False) -> Array:
     """A scale or an offset in float32, checked if its values are known."""
     given = as_array(op, name, value)

@@ -58,9 +58,8 @@ class QParams:
         self.scale = arguments.as_float32("QParams", "scale", scale, positive=True)
         self._zero = None
         if zero_point is not None:
-            self._zero = arguments.as_codes(
-                "QParams", "zero_point", zero_point, self.dtype, np.int32
-            )
+            zero = arguments.as_codes("QParams", "zero_point", zero_point, self.dtype, np.int32)
+            self._zero = np.zeros(zero.shape, np.int32) if arguments.known_to_be(zero, 0) else zero
 
     @classmethod
     def unchecked(

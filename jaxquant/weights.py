@@ -1,6 +1,5 @@
 """Quantized weights in the form that the kernels read."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -50,16 +49,18 @@ class QWeight:
         form = make_format(op, codes.shape, layout, bits, group_size)
         zero = arguments.as_array(op, "zero_point", 0 if zero_point is None else zero_point)
         form = form._replace(unsigned=_are_unsigned(op, codes, zero, form.bits))
+        if not isinstance(codes, jax.core.Tracer):
+            codes = codes.astype(np.uint8 if form.unsigned else np.int8)
         scale = arguments.as_float32(op, "scale", scale, positive=True)
         zero = _per_group(op, "zero_point", zero, form).astype(np.int32)
-        has_zero = not _known_to_be(zero, form.shift)
+        has_zero = not arguments.known_to_be(zero, form.shift)
         offset = arguments.as_float32(op, "offset", 0.0 if offset is None else offset)
         offset = _per_group(op, "offset", offset, form)
         return assemble(
-            codes.astype(np.uint8 if form.unsigned else np.int8),
+            codes,
             _per_group(op, "scale", scale, form),
             zero if has_zero else None,
-            None if _known_to_be(offset, 0) else offset,
+            None if arguments.known_to_be(offset, 0) else offset,
             form=form,
         )
 
@@ -217,11 +218,6 @@ pytrees.register(
 setattr(QWeight, f"packed_{packing.LAYOUT_TAG}", property(lambda w: w.packed))
 
 
-def _known_to_be(array: Array, value: int) -> bool:
-    values = arguments.concrete(array)
-    return values is not None and bool((values == value).all())
-
-
 def _are_unsigned(op: str, codes: Array, zero: Array, bits: int) -> bool:
     """Picks the range that holds both the codes and the zero points; the dtype breaks a tie."""
     found = {
@@ -271,16 +267,24 @@ def _partition_specs(form: Format, stack: tuple[Any, ...], inputs: Any, outputs:
 
 @jax.jit(static_argnames="form")
 def assemble(codes: Array, *tables: Array | None, form: Format) -> QWeight:
-    """Packs valid codes, scales, zero points and offsets in the caller's layout and signedness."""
-    return build_sharded(functools.partial(pack_weights, form=form), form, codes, *tables)
+    """Packs codes, scales, zero points and offsets in the caller's layout and signedness."""
+
+    def build(codes: Array, scale: Array, zero: Array | None, offset: Array | None) -> QWeight:
+        # Traced values cannot raise an error, so those out of range show as NaN results.
+        half = 2 ** (form.bits - 1)
+        for given in (codes,) if zero is None else (codes, zero):
+            signed = given.astype(jnp.int32) - form.shift
+            scale = jnp.where(((signed >= -half) & (signed < half)).all(), scale, jnp.nan)
+        return pack_weights(codes, scale, zero, offset, form)
+
+    return build_sharded(build, form, codes, *tables)
 
 
 def pack_weights(
     codes: Array, scale: Array, zero: Array | None, offset: Array | None, form: Format
 ) -> QWeight:
     table = (form.scale_groups, form.out_channels)
-    half = 2 ** (form.bits - 1)
-    signed = jnp.clip(codes.astype(jnp.int32) - form.shift, -half, half - 1).astype(jnp.int8)
+    signed = (codes.astype(jnp.int32) - form.shift).astype(jnp.int8)
     packed = packing.pack(jnp.moveaxis(signed.transpose(form.order), -1, 0), form.bits)
     scale = jnp.broadcast_to(scale, table)
     zero = None if zero is None else jnp.broadcast_to(zero - form.shift, table)

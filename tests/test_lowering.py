@@ -82,9 +82,15 @@ def test_a_zero_point_of_zero_is_not_passed_on():
     assert "x_zero" in operand_names(0, as_argument=True)
 
 
+@pytest.mark.parametrize(("precision", "is_full"), [(None, False), ("highest", True)])
+def test_the_matmul_precision_reaches_the_kernels(precision, is_full):
+    with jax.default_matmul_precision(precision):
+        assert f"full_precision={is_full}" in str(jax.make_jaxpr(SMALL.call)(SMALL.args))
+
+
 @pytest.mark.parametrize("platform", ["cpu", "tpu"])
 def test_other_platforms_default_to_the_reference(platform):
-    assert "jaxquant_contraction(" not in lowered(SMALL.call, SMALL.args, platform=platform)
+    assert "@jaxquant_contraction(" not in lowered(SMALL.call, SMALL.args, platform=platform)
 
 
 def test_the_implementation_is_part_of_the_jit_cache_key():

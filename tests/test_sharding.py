@@ -150,6 +150,16 @@ def test_shardings_that_the_packing_cannot_follow_stay_right(implementation, kin
     case.assert_right(case.call(place(make_mesh(kind), case.args, specs)))
 
 
+@on_both_meshes
+def test_weights_stay_put_when_the_input_is_split_another_way(kind):
+    specs = argument_specs(W4, outputs="model") | {"x": P(None, "model")}
+    args = place(make_mesh(kind), W4.args, specs)
+    compiled = jax.jit(W4.call).lower(args).compile()
+    W4.assert_right(compiled(args))
+    moved = re.findall(r"(\w+\[[\d,]*\])\S* all-\w+\(", compiled.as_text())
+    assert moved == ["f32[8,128]"]
+
+
 def test_shard_map_column_parallel(implementation):
     case, mesh = replace(W8A8, out=None), make_mesh("auto")
     specs = argument_specs(case, "data", outputs="model")

@@ -81,6 +81,12 @@ def test_from_codes(dtype, bits, zero):
     assert (q.signed_zero is None) == (zero == unsigned * 2 ** (bits - 1))
 
 
+def test_traced_codes_out_of_range_give_nan():
+    values = jax.jit(lambda codes: jq.QWeight.from_codes(codes, 2.0, bits=4).dequantize())
+    assert_array_equal(values(np.int32([[-8, 7]])), [[-16, 14]])
+    assert np.isnan(values(np.int32([[256, 7]]))).all()
+
+
 def test_quantizing_under_vmap_and_jit():
     w = F32(np.random.default_rng(3).normal(size=(2, 40, 5)))
     stack = jax.jit(jax.vmap(lambda w: jq.quantize_weights(w, 4, group_size=32)))(w)

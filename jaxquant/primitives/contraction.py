@@ -81,6 +81,7 @@ def _factors(*avals: Any, problem: Contraction, names: Names) -> sharding.Factor
         tuple(dims(a.shape, cores.get(name, ("out",))) for name, a in present(operands).items()),
         (dims(result_shape(problem, operands), cores["residual"]),),
         pieces,
+        leaders=dict.fromkeys(pieces, names.index("packed")),
     )
 
 

@@ -39,6 +39,8 @@ class Factors:
     operands: tuple[Dims, ...]
     results: tuple[Dims, ...]
     pieces: Mapping[str, int] = field(default_factory=dict)
+    # For a factor, the operand that is dearest to move. The others' claims on it come last.
+    leaders: Mapping[str, int] = field(default_factory=dict)
 
     def assign(self, operands: Sequence[Any]) -> Splits:
         """Follows the operands' shardings. The first claim on a mesh axis or a factor wins."""
@@ -47,19 +49,20 @@ class Factors:
             for factor, size in zip(dims, operand.shape, strict=True):
                 if factor and isinstance(size, int):
                     pieces[factor] = math.gcd(pieces.get(factor, 0), size)
+        claims = [
+            (self.leaders.get(factor, index) != index, factor, entry, operand.sharding.mesh)
+            for index, (dims, operand) in enumerate(zip(self.operands, operands, strict=True))
+            for factor, entry in zip(dims, getattr(operand.sharding, "spec", ()), strict=False)
+            if factor is not None and entry is not None
+        ]
         splits: dict[str, Split] = {}
-        for dims, operand in zip(self.operands, operands, strict=True):
-            sharding = operand.sharding
-            for factor, entry in zip(dims, getattr(sharding, "spec", ()), strict=False):
-                if factor is None or entry is None or factor in splits:
-                    continue
-                taken = {axis for split in splits.values() for axis in split.axes}
-                axes = tuple(
-                    a for a in (entry if isinstance(entry, tuple) else (entry,)) if a not in taken
-                )
-                parts = math.prod(sharding.mesh.shape[axis] for axis in axes)
-                if axes and pieces.get(factor, 0) % parts == 0:
-                    splits[factor] = Split(axes, parts)
+        for _, factor, entry, mesh in sorted(claims, key=lambda claim: claim[0]):
+            taken = {axis for split in splits.values() for axis in split.axes}
+            wanted = entry if isinstance(entry, tuple) else (entry,)
+            axes = tuple(axis for axis in wanted if axis not in taken)
+            parts = math.prod(mesh.shape[axis] for axis in axes)
+            if axes and factor not in splits and pieces.get(factor, 0) % parts == 0:
+                splits[factor] = Split(axes, parts)
         return splits
 
 
