@@ -66,7 +66,7 @@ def concrete(array: Array) -> np.ndarray | None:
 
 
 def known_to_be(array: Array, value: int) -> bool:
-    values = arguments.concrete(array)
+    values = concrete(array)
     return values is not None and bool((values == value).all())
 
 

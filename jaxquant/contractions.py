@@ -204,9 +204,10 @@ def _run(
     groups = arguments.as_int(op, "groups", options.groups, minimum=1)
     spatial = len(form.taps)
     order = (0, *range(2, spatial + 2), 1) if options.channels_first else None
+    axes: tuple[Axis, ...] = ()
     if op == "dense":
         kept = x.ndim - checks.dense_axes(x.shape, form, options.axes)
-        x, axes = x.reshape(*x.shape[:kept], form.in_channels), ()
+        x = x.reshape(*x.shape[:kept], form.in_channels)
     else:
         checks.conv_shapes(op, x.shape, form, groups, bool(options.channels_first))
         x = x.transpose(order) if order else x

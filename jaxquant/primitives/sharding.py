@@ -74,14 +74,14 @@ def broadcast_dims(shape: Sequence[int], names: Sequence[str | None]) -> Dims:
 
 def specs(all_dims: Iterable[Dims], splits: Splits) -> tuple[PartitionSpec, ...]:
     return tuple(
-        PartitionSpec(*(splits[name].axes if name in splits else None for name in dims))
+        PartitionSpec(*(splits[name].axes if name and name in splits else None for name in dims))
         for dims in all_dims
     )
 
 
 def local_shape(shape: Sequence[int], dims: Dims, splits: Splits) -> tuple[int, ...]:
     pairs = zip(shape, dims, strict=True)
-    return tuple(n // splits[name].parts if name in splits else n for n, name in pairs)
+    return tuple(n // splits[name].parts if name and name in splits else n for n, name in pairs)
 
 
 def on_explicit_mesh(local: Local, factors: Factors, mesh: Any, *operands: jax.Array) -> Any:
