@@ -7,7 +7,13 @@ from dataclasses import dataclass
 
 import jax
 
-TARGETS = ("jaxquant_contraction",)
+TARGETS = (
+    "jaxquant_contraction",
+    "jaxquant_map",
+    "jaxquant_concatenate",
+    "jaxquant_pool",
+    "jaxquant_quantize_dynamic",
+)
 
 
 @dataclass(frozen=True)

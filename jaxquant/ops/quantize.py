@@ -1,5 +1,11 @@
 """Quantization of activations."""
 
-from jaxquant.reference.quantize import fake_quant, quantize
+from jaxquant.elementwise import ElementwiseOps
+from jaxquant.primitives.elementwise import evaluate
+from jaxquant.primitives.quantize import quantize_dynamic
+from jaxquant.reference.quantize import fake_quant
 
-__all__ = ["fake_quant", "quantize"]
+ops = ElementwiseOps(evaluate, quantize_dynamic)
+quantize = ops.quantize
+
+__all__ = ["fake_quant", "ops", "quantize"]

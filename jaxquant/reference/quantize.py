@@ -1,4 +1,4 @@
-"""Quantization of activations, in jnp."""
+"""Quantization of activations in jnp, dynamic and fake."""
 
 import functools
 from typing import Any
@@ -8,74 +8,60 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant import arguments, epilogue
+from jaxquant.elementwise import ElementwiseOps, check_encoding
+from jaxquant.reference.elementwise import evaluate
 from jaxquant.values import Dynamic, QArray, QParams
 
-
-def reduced_axes(dynamic: Dynamic, rank: int) -> tuple[int, ...]:
-    """The axes that one scale of a dynamic encoding covers."""
-    return tuple(range(rank))[-1 if dynamic.per == "row" else 0 :]
+_FLOAT32 = np.finfo(np.float32)
 
 
-def _dynamic_params(x: jax.Array, dynamic: Dynamic, axes: tuple[int, ...]) -> QParams:
+def dynamic_params(
+    x: jax.Array, dynamic: Dynamic, covered: int, mesh_axes: tuple[str, ...] = ()
+) -> QParams:
+    """One encoding for each slice over the last `covered` axes, which `mesh_axes` may split."""
+
+    def greatest(values: jax.Array) -> jax.Array:
+        axes = tuple(range(x.ndim - covered, x.ndim))
+        own = values.astype(jnp.float32).max(axes, keepdims=True, initial=0)
+        return jax.lax.pmax(own, mesh_axes) if mesh_axes else own
+
     first = int(np.iinfo(dynamic.dtype).min)
-    # Not every back end's reductions keep NaN, across devices least of all.
-    has_nan = jnp.isnan(x).any(axes, keepdims=True)
     if dynamic.symmetric:
-        span = jnp.abs(x).max(axes, keepdims=True, initial=0)
+        span = greatest(jnp.abs(x))
         scale = epilogue.divide(span, 127)
     else:
-        lo, hi = x.min(axes, keepdims=True, initial=0), x.max(axes, keepdims=True, initial=0)
-        span = hi - lo
-        halved = epilogue.divide(hi / 2 - lo / 2, 127.5)
+        below, above = greatest(-x), greatest(x)
+        span = above + below
+        halved = epilogue.divide(above / 2 + below / 2, 127.5)
         scale = jnp.where(jnp.isinf(span), halved, epilogue.divide(span, 255))
     # XLA reads a subnormal scale as zero.
-    scale = jnp.where(span == 0, 1, jnp.maximum(scale, np.finfo(np.float32).tiny))
-    scale = jnp.where(has_nan, np.nan, scale)
+    scale = jnp.where(span == 0, 1, jnp.maximum(scale, _FLOAT32.tiny))
+    # Not every back end's reductions keep NaN, across devices least of all.
+    scale = jnp.where(greatest(jnp.isnan(x)) > 0, np.nan, scale)
     if dynamic.symmetric:
-        zero = jnp.full(scale.shape, 128, jnp.int32) if first == 0 else None
+        zero = jnp.full_like(scale, 128, jnp.int32) if first == 0 else None
     else:
-        steps = jnp.where(jnp.isfinite(scale), jnp.round(epilogue.divide(-lo, scale)), 128)
+        steps = jnp.where(jnp.isfinite(scale), jnp.round(epilogue.divide(below, scale)), 128)
         zero = steps.astype(jnp.int32) + first
     return QParams.unchecked(scale, zero, dynamic.dtype)
 
 
+def with_finite_scale(params: QParams) -> QParams:
+    """Under this an infinity saturates, and so dequantizes to itself under the infinite scale."""
+    scale = jnp.minimum(params.scale, _FLOAT32.max)
+    return QParams.unchecked(scale, params.zero_or_none, params.dtype)
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
-def quantize_dynamic(x: jax.Array, dynamic: Dynamic, axes: tuple[int, ...]) -> QArray:
-    """Quantizes floats with one scale for each slice along `axes`."""
-    x = x.astype(jnp.float32)
-    params = _dynamic_params(x, dynamic, axes)
-    # An infinity saturates even under an infinite scale, so that it dequantizes to itself.
-    divisor = jnp.where(jnp.isinf(x) & jnp.isinf(params.scale), 1, params.scale)
-    codes = epilogue.requantize(x, divisor, params.zero_or_none, params.dtype, params.code_range)
-    return QArray.unchecked(codes, params)
+def quantize_dynamic(x: jax.Array, dynamic: Dynamic, covered: int) -> QArray:
+    params = dynamic_params(x, dynamic, covered)
+    return QArray.unchecked(quantize(x, with_finite_scale(params)).codes, params)
 
 
 quantize_dynamic.defjvp(lambda *_: epilogue.refuse_gradient("quantize"))
 
-
-def _check_encoding(op: str, params: Any) -> None:
-    if not isinstance(params, QParams | Dynamic):
-        raise TypeError(
-            f"jaxquant.{op}: params must be a jq.QParams or a jq.Dynamic, got {params!r}."
-        )
-
-
-def _as_float(op: str, x: Any) -> jax.Array:
-    advice = " Wrap codes in a jq.QArray, or cast whole numbers to a float type."
-    return jnp.asarray(arguments.as_float(op, "x", x, advice))
-
-
-def quantize(x: Any, params: QParams | Dynamic) -> QArray:
-    """Quantizes a float array, or gives a `QArray` another encoding."""
-    _check_encoding("quantize", params)
-    values = x.dequantize() if isinstance(x, QArray) else _as_float("quantize", x)
-    if isinstance(params, Dynamic):
-        return quantize_dynamic(values, params, reduced_axes(params, values.ndim))
-    aligned = params.aligned("quantize", values.shape)
-    codes = epilogue.requantize(
-        values, aligned.scale, aligned.zero_or_none, params.dtype, params.code_range
-    )
-    return QArray(codes, params)
+ops = ElementwiseOps(evaluate, quantize_dynamic)
+quantize = ops.quantize
 
 
 @jax.custom_jvp
@@ -103,8 +89,8 @@ def fake_quant(x: Any, params: QParams | Dynamic) -> jax.Array:
     Gradients treat rounding as the identity. They reach `x` wherever it does not saturate, and the
     scale of a `QParams`, which can thus be learned. A dynamic scale counts as a constant.
     """
-    _check_encoding("fake_quant", params)
-    x = _as_float("fake_quant", x)
+    check_encoding("fake_quant", params)
+    x = jnp.asarray(arguments.as_float("fake_quant", "x", x))
     if isinstance(params, QParams):
         params = params.aligned("fake_quant", x.shape)
     return _round_trip(x.astype(jnp.float32), params).astype(x.dtype)
