@@ -1,0 +1,1 @@
+"""Pretrained networks on jaxquant's ops; run one with `python -m examples.NAME`."""
