@@ -6,8 +6,10 @@ STRICT ?= OFF
 BIN := .venv/bin
 INSTALLED := .venv/installed-strict-$(STRICT)
 CUDA_EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
-NATIVE_SOURCES := $(shell find common cpu cuda tests -name '*.h' -o -name '*.cc' -o -name '*.cuh' -o -name '*.cu')
-BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find common cpu cuda -type f ! -name '*.pyc')
+NATIVE_SOURCES = $(shell find common cpu cuda tests \
+    -name '*.h' -o -name '*.cc' -o -name '*.cuh' -o -name '*.cu')
+BUILD_INPUTS := pyproject.toml CMakeLists.txt jaxquant/kernels/table.py \
+    $(shell find common cpu cuda -type f ! -name '*.pyc')
 
 .PHONY: demo test lint install clean
 
