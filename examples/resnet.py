@@ -26,7 +26,7 @@ class Layer(NamedTuple):
 
 class Int8Model(NamedTuple):
     layers: dict[str, Layer]
-    encodings: dict[str, jq.QParams]  # of "input" and of each convolution's output
+    encodings: dict[str, jq.QParams]  # of "input", "pooled" and each convolution's output
 
 
 def load_layers(folder: Path | None) -> dict[str, Layer]:
@@ -82,8 +82,8 @@ def _float_pass(layers: dict[str, Layer], images: Any) -> tuple[jax.Array, dict[
         padding = ((0, 0), (1, 1), (1, 1), (0, 0))
         return lax.reduce_window(x, -jnp.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), padding)
 
-    pooled = features(seen["input"], conv, max_pool).mean((1, 2))
-    return pooled @ layers["fc"].weights + layers["fc"].bias, seen
+    seen["pooled"] = features(seen["input"], conv, max_pool).mean((1, 2))
+    return seen["pooled"] @ layers["fc"].weights + layers["fc"].bias, seen
 
 
 @jax.jit
@@ -123,7 +123,7 @@ def int8_logits(model: Int8Model, images: Any) -> jax.Array:
 
     max_pool = functools.partial(jq.max_pool, window=3, strides=2, padding=1)
     x = features(jq.quantize(images, model.encodings["input"]), conv, max_pool)
-    pooled = jq.avg_pool(x, x.shape[1:3], out=jq.Dynamic(symmetric=False))
+    pooled = jq.avg_pool(x, x.shape[1:3], out=model.encodings["pooled"])
     return jq.dense(pooled, *model.layers["fc"], axes=3)
 
 
