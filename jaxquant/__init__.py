@@ -29,7 +29,7 @@ from jaxquant.ops.elementwise import (
 )
 from jaxquant.ops.quantize import fake_quant, quantize
 from jaxquant.primitives.explain import explain
-from jaxquant.primitives.export import export_checks
+from jaxquant.primitives.export import export_checks, load_kernels
 from jaxquant.primitives.selection import implementation
 from jaxquant.values import Dynamic, QArray, QParams
 from jaxquant.weight_quantization import quantize_weights, regroup_transposed_weights
@@ -60,6 +60,7 @@ __all__ = [
     "implementation",
     "less",
     "less_equal",
+    "load_kernels",
     "logical_or",
     "max_pool",
     "maximum",

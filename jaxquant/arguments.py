@@ -73,16 +73,16 @@ def known_to_be(array: Array, value: int) -> bool:
 def as_float32(op: str, name: str, value: Any, *, positive: bool = False) -> Array:
     """A scale or an offset in float32, checked if its values are known."""
     given = as_array(op, name, value)
-    with np.errstate(over="ignore"):
-        array = given if given.dtype == np.float32 else given.astype(np.float32)
-    if (values := concrete(array)) is not None:
+    if (known := concrete(given)) is not None:
+        with np.errstate(over="ignore"):
+            values = known.astype(np.float32)
         # XLA reads a subnormal number as zero.
         valid = np.isfinite(values) & (values >= np.finfo(np.float32).tiny if positive else True)
         if not valid.all():
             rule = "positive and finite (a normal float32)" if positive else "finite"
-            found = np.asarray(given)[~valid].flat[0]
+            found = known[~valid].flat[0]
             raise ValueError(f"jaxquant.{op}: {name} must be {rule}, got {found}.")
-    return array
+    return given if given.dtype == np.float32 else given.astype(np.float32)
 
 
 def whole_range(op: str, name: str, array: Array) -> tuple[int, int] | None:

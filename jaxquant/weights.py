@@ -52,15 +52,16 @@ class QWeight:
         if not isinstance(codes, jax.core.Tracer):
             codes = codes.astype(np.uint8 if form.unsigned else np.int8)
         scale = arguments.as_float32(op, "scale", scale, positive=True)
-        zero = _per_group(op, "zero_point", zero, form).astype(np.int32)
         has_zero = not arguments.known_to_be(zero, form.shift)
+        zero = _per_group(op, "zero_point", zero, form).astype(np.int32)
+        has_offset = offset is not None and not arguments.known_to_be(offset, 0)
         offset = arguments.as_float32(op, "offset", 0.0 if offset is None else offset)
         offset = _per_group(op, "offset", offset, form)
         return assemble(
             codes,
             _per_group(op, "scale", scale, form),
             zero if has_zero else None,
-            None if arguments.known_to_be(offset, 0) else offset,
+            offset if has_offset else None,
             form=form,
         )
 

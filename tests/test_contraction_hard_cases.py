@@ -170,6 +170,12 @@ def test_float16_holds_what_it_can(implementation, x, scale, group_size):
     assert_allclose(F32(y), np.full((1, 16), x * 64 * 127 * scale), rtol=2e-3)
 
 
+def test_float16_subnormals_are_read(implementation):
+    tiny = np.float16([2.0**-20])
+    y = jq.dense(tiny, host_weights([[2]]), tiny, residual=tiny, out=F32)
+    assert_array_equal(y, [2.0**-18])
+
+
 def test_small_scales_are_not_lost(implementation):
     """The product of the two scales is subnormal, but the result is not."""
     x, w = codes(np.full((1, 64), 100), scale=1e-20), host_weights(np.full((64, 2), 100), 1e-20)

@@ -93,6 +93,14 @@ def test_other_platforms_default_to_the_reference(platform):
     assert "@jaxquant_contraction(" not in lowered(SMALL.call, SMALL.args, platform=platform)
 
 
+def test_the_reference_divides_in_float64_on_cuda():
+    quantize = jax.jit(lambda x, scale: jq.reference.quantize(x, jq.QParams(scale)).codes)
+    text = lowered(
+        jax.vmap(quantize), np.ones((2, 3), np.float32), np.ones(2, np.float32), platform="cuda"
+    )
+    assert re.search(r"multiply .*2x3xf64", text)
+
+
 def test_the_implementation_is_part_of_the_jit_cache_key():
     fn = jax.jit(SMALL.call)
     for name in ("native", "reference", "native"):

@@ -207,8 +207,10 @@ def test_shard_map_over_some_of_the_axes(implementation, kind):
     with jax.set_mesh(mesh):
         y, collectives = run(fn, place(mesh, W4.args, argument_specs(W4, "data", outputs="model")))
     W4.assert_right(y)
-    # JAX cannot partition a custom call over the Auto axes left inside a shard_map.
-    assert not collectives or (kind, implementation) == ("auto", "native")
+    # Over the axes left to it, JAX 0.10 gathers any operand, and any JAX those of a custom call
+    # if the axes are Auto.
+    if jax.__version_info__ >= (0, 11) and (kind, implementation) != ("auto", "native"):
+        assert not collectives
 
 
 @on_both_meshes

@@ -1,13 +1,16 @@
 """The contractions under JAX's transformations, on the reference and on the kernels."""
 
 import functools
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from cases import Case, assert_result, random_activation, random_codes, random_weights
+from cases import Case, assert_result, host_weights, random_activation, random_codes, random_weights
 from jax.experimental.compilation_cache import compilation_cache
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -223,6 +226,23 @@ def test_export_with_a_symbolic_batch(implementation, rng, op):
         codes = random_codes(rng, (batch, 4, 32))
         expected = getattr(oracle, op)(oracle.dequantize(codes, F32(0.02), 1), values)
         assert_result(restored.call(codes, w, out), expected, 1e-5)
+
+
+def test_an_export_runs_in_a_fresh_process(tmp_path):
+    w = host_weights([[1], [2]])
+    with jq.implementation("native"):
+        export = jax.export.export(
+            jax.jit(lambda x: jq.dense(x, w)), disabled_checks=jq.export_checks()
+        )
+        (tmp_path / "program").write_bytes(export(F32([0, 0])).serialize())
+    script = (
+        "import sys, jax, jaxquant as jq; jq.load_kernels();"
+        "program = jax.export.deserialize(bytearray(open(sys.argv[1], 'rb').read()));"
+        "print(program.call(jax.numpy.array([3.0, 4.0])))"
+    )
+    command = [sys.executable, "-c", script, tmp_path / "program"]
+    run = subprocess.run(command, cwd=Path(jq.__file__).parents[1], capture_output=True, text=True)
+    assert run.stdout.strip() == "[11.]", run.stderr
 
 
 GRADIENT_CASES = {

@@ -52,6 +52,14 @@ def test_a_group_of_every_channel_is_no_group():
     assert (q.group_size, q.signed_zero, q.offset, q.unit) == (None,) * 4
 
 
+def test_constants_are_still_read_under_jit():
+    codes, zero = jnp.ones((4, 2), jnp.uint8), jnp.full(2, 128, jnp.uint8)
+    bad_scale = jnp.zeros(2, jnp.bfloat16)
+    assert jax.eval_shape(lambda: jq.QWeight.from_codes(codes, 1.0, zero_point=zero)).unit is None
+    with pytest.raises(ValueError, match="positive and finite"):
+        jax.eval_shape(lambda: jq.QWeight.from_codes(codes, bad_scale))
+
+
 def test_nbytes_counts_two_codes_to_a_byte():
     q = jax.eval_shape(lambda: jq.quantize_weights(jnp.ones((256, 64)), 4, group_size=128))
     assert q.nbytes == 256 * 64 // 2 + 3 * 64 * 4
