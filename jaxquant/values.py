@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant import arguments, pytrees
+from jaxquant import arguments, meshes, pytrees
 from jaxquant.arguments import Array
 
 Shape = tuple[int, ...]
@@ -194,11 +194,14 @@ class QArray:
 
     def mappable(self, axis: int = 0) -> "QArray":
         """Repeats the encoding along `axis`, so that vmap, scan or shard_map can split there."""
+        sharding = jax.typeof(self.codes).sharding
 
         def repeat(leaf: Array) -> Array:
-            shape = list(leaf.shape)
-            shape[axis] = self.shape[axis]
-            return _broadcast(leaf, tuple(shape))
+            shape, spec = list(leaf.shape), list(meshes.spec_of(leaf))
+            shape[axis], spec[axis] = self.shape[axis], sharding.spec[axis]
+            if spec[axis] is None:
+                return _broadcast(leaf, tuple(shape))
+            return jnp.broadcast_to(leaf, shape, out_sharding=sharding.update(spec=jax.P(*spec)))
 
         return self._rearranged(self.codes, repeat)
 

@@ -160,6 +160,17 @@ def test_weights_stay_put_when_the_input_is_split_another_way(kind):
     assert moved == ["f32[8,128]"]
 
 
+@on_both_meshes
+def test_vmap_over_a_sharded_qarray(kind):
+    case, mesh = replace(W8A8, residual=None), make_mesh(kind)
+    args = place(mesh, case.args, argument_specs(case, "data"))
+    mapped = jax.vmap(lambda x: case.call({**args, "x": x}))
+    with jax.set_mesh(mesh):
+        y, collectives = run(lambda x: mapped(x.mappable()), args["x"])
+    case.assert_right(y)
+    assert not collectives
+
+
 def test_shard_map_column_parallel(implementation):
     case, mesh = replace(W8A8, out=None), make_mesh("auto")
     specs = argument_specs(case, "data", outputs="model")
