@@ -79,6 +79,27 @@ def test_all_ops_per_channel(implementation):
     check_all_ops(a, b, random_params(rng, np.uint8, (24,)))
 
 
+@pytest.mark.parametrize("op", ["divide", "floor_divide", "mod", "power", "arctan2"])
+def test_shortcuts_give_the_codes_of_the_plain_functions(op):
+    """Codes take the shortcuts and floats do not. Each channel has all pairs at its own scales."""
+    rng = np.random.default_rng(7)
+    a_scale, b_scale, out_scale = np.float32(np.exp2(rng.uniform(-10, 1, (3, 32))))
+    a_scale[:4], b_scale[:4], out_scale[:4] = [1, 0.25, 4000, 3], [1, 0.5, 1, 1], [2, 0.5, 999, 1]
+    a_scale[4:8], b_scale[4:8] = 1 / 127.01, [20, 250, 1e-9, 0.125]
+    a_scale[8:12], b_scale[8:12], out_scale[8:12] = 3e-9, 0.03, [1e-20, 1e20, 1e-7, 1e-3]
+    a_scale[12], b_scale[13] = 1e5, 1e5  # beyond the shortcuts
+    a, b = (np.repeat(grid.reshape(-1, 1), 32, 1) for grid in (ROWS, COLUMNS))
+
+    @jax.jit
+    def both(a, b, out):
+        return getattr(jq, op)(a, b, out=out), jq.quantize(getattr(jq, op)(a, b, out=None), out)
+
+    with jq.implementation("native"):
+        for zero in (0, 128):
+            out = jq.QParams(out_scale, zero, np.uint8)
+            assert_identical(*both(quantized(a, a_scale, zero), quantized(b, b_scale, 128), out))
+
+
 def test_exact_ties_round_to_even(implementation):
     a, b = quantized(ROWS, 3.0, 128), quantized(COLUMNS, 3.0, 128)
     expected = np.rint((np.int32(ROWS) + COLUMNS - 256) / 2) + 1

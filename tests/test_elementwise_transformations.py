@@ -171,12 +171,11 @@ def test_an_op_compiles_to_one_custom_call(fn):
 @pytest.mark.gpu
 def test_graph_replay():
     def chain(x, scale):
-        whole = jq.quantize(jnp.tile(x, (128, 16, 1)), jq.Dynamic())
+        whole = jq.quantize(jnp.tile(x, (512, 48, 1)), jq.Dynamic())
         return every_kind(x, scale), whole, jq.power(whole, whole, out=OUT)
 
     x, scale = inputs()
-    assert {"dynamic_grid", "map_table"} < set(kernels(chain, np.tile(x, (4, 1, 1)), scale))
-    x = np.tile(x, (4, 1, 1))
+    assert {"dynamic_grid", "map_table"} < set(kernels(chain, x, scale))
     captured = jax.jit(chain, compiler_options={"xla_gpu_graph_min_graph_size": 1})
     plain = jax.jit(chain, compiler_options={"xla_gpu_enable_command_buffer": ""})
     for factor in (1, 2, -1, 1):

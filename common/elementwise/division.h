@@ -23,22 +23,8 @@ struct Divisor {
   }
 };
 
-// Whether multiples of `scale` up to 255 may be operands of `moderate_quotient`.
-JQ_INLINE bool is_moderate(float scale) {
-  return scale == 0 || (fabsf(scale) >= 0x1p-40f && fabsf(scale) <= 0x1p40f);
-}
-
-// a / b, but for the sign of a zero quotient.
-JQ_INLINE float moderate_quotient(float a, float b) {
-  float rough;
-#ifdef __CUDA_ARCH__
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(rough) : "f"(b));
-#else
-  rough = 1 / b;
-#endif
-  const float quotient = Divisor{b, fmaf(fmaf(-b, rough, 1), rough, rough)}.divide(a);
-  return b == 0 ? a * rough : quotient;
-}
+// Adding this rounds a number below 2^22 to a whole one, which lands in the low bits.
+constexpr float kRounder = 0x1.8p23f;
 
 // Rounds half to even; NaN gives 0. The result must fit.
 JQ_INLINE int round_to_int(float value) {

@@ -66,8 +66,6 @@ class RowEncoding {
 
   // The codes of four floats of `words`, from `first` on.
   JQ_INLINE uint32_t quad(const Words<4>& words, DType type, int first) const {
-    // Adding this rounds a small number to a whole one, which lands in the low bits.
-    constexpr float kRounder = 0x1.8p23f;
     int codes[kLanes];
     JQ_UNROLLED
     for (int i = 0; i < kLanes; ++i) {

@@ -32,11 +32,6 @@ enum class Function : int32_t {
 
 constexpr int kFunctions = static_cast<int>(Function::kAny);
 
-JQ_INLINE constexpr bool is_costly(Function function) {
-  return function == Function::kFloorDivide || function == Function::kMod ||
-         function == Function::kPower || function == Function::kArctan2;
-}
-
 // A product that is rounded by itself. Fused into a later sum, it would make x - x differ from 0.
 JQ_INLINE float rounded_product(float a, float b) {
 #ifdef __CUDA_ARCH__

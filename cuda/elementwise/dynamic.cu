@@ -9,7 +9,9 @@ namespace jq {
 namespace {
 
 constexpr int kWarp = 32, kMaxThreads = 1024;
-constexpr int kHeld = 4;  // chunks in each thread's registers
+constexpr int kHeld = 4;               // chunks in each thread's registers
+constexpr int kSharingThreads = 512;   // of a block that shares its row
+constexpr int kPlentyOfThreads = 512;  // on one multiprocessor
 
 // The least and greatest of packed floats, or NaN.
 template <DType kType>
@@ -125,7 +127,7 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 // Few rows are spread thin for latency; many fill each thread's registers for throughput.
 int team_size(int64_t rows, int64_t chunks) {
-  const int64_t plenty = int64_t{multiprocessors()} * 512;
+  const int64_t plenty = int64_t{multiprocessors()} * kPlentyOfThreads;
   const int64_t each = std::clamp<int64_t>(ceil_div(rows * chunks, plenty), 1, kHeld);
   const int64_t wanted = std::min<int64_t>(ceil_div(chunks, each), kMaxThreads);
   int threads = 1;
@@ -141,7 +143,6 @@ void launch(const DynamicRows& p, Reach* partials, cudaStream_t stream) {
   cudaLaunchConfig_t config{dim3(blocks_for(p.rows, rows)), dim3(threads, rows), 0, stream};
   cudaLaunchAttribute cooperative{cudaLaunchAttributeCooperative};
   if (partials) {
-    const int kSharingThreads = 512;
     const int64_t resident = std::min(resident_blocks(kernel, kSharingThreads), kMaxPartials);
     const int64_t parts = std::min(resident / p.rows, ceil_div<int64_t>(chunks, kSharingThreads));
     if (parts > 1) {

@@ -8,13 +8,13 @@ namespace {
 
 constexpr int kThreads = 1024;
 constexpr int kVector = sizeof(Words<4>);
+constexpr int kDepth = 2;  // vectors in flight for each operand
 
 __global__ void map_tabulate(const __grid_constant__ Map map, uint8_t* table) {
   const int index = static_cast<int>(global_thread());
   table[index] = table_entry(map, index);
 }
 
-template <int kDepth>
 __global__ void __launch_bounds__(kThreads)
     map_look_up(const __grid_constant__ Map map, const uint8_t* table) {
   extern __shared__ uint4 shared[];
@@ -48,19 +48,13 @@ __global__ void __launch_bounds__(kThreads)
   if (end + global_thread() < map.count) look_up_element(results, map, end + global_thread());
 }
 
-template <int kDepth>
-void go(const Map& map, uint8_t* table, cudaStream_t stream) {
-  allow_all_shared_memory<map_look_up<kDepth>>();
-  const unsigned blocks =
-      std::min<unsigned>(blocks_for(map.count, kThreads * kVector), multiprocessors());
-  map_look_up<kDepth><<<blocks, kThreads, kTableSize, stream>>>(map, table);
-}
-
 }  // namespace
 
 void launch_table(const Map& map, uint8_t* table, cudaStream_t stream) {
   map_tabulate<<<kTableSize / 256, 256, 0, stream>>>(map, table);
-  go<2>(map, table, stream);
+  allow_all_shared_memory<map_look_up>();
+  const int blocks = std::min<int>(blocks_for(map.count, kThreads * kVector), multiprocessors());
+  map_look_up<<<blocks, kThreads, kTableSize, stream>>>(map, table);
   check(cudaGetLastError(), "launching the look-up kernels");
 }
 

@@ -23,9 +23,9 @@ from jaxquant.values import Dynamic, QArray
 MAX_AXES = 8
 
 _TABLE_BYTES = 256 * 256
-_COSTLY = ("floor_divide", "mod", "power", "arctan2")
+_COSTLY = ("power", "arctan2")
 # The elements from which a table repays the launch that builds it.
-_TABLE_FROM_COSTLY, _TABLE_FROM_CHEAP = 2**20, 2**23
+_TABLE_FROM_COSTLY, _TABLE_FROM_CHEAP = 2**22, 2**23
 
 _PARTIALS_BYTES = 8 * 1024
 _BLOCK_BYTES = 64 * 1024  # of a row, in the registers of one block
@@ -43,7 +43,7 @@ def _table_obstacle(task: Pointwise, tensors: Tensors, result: Any) -> str | Non
     costly = task.op in _COSTLY or task.activation.kind != "clamp"
     enough = _TABLE_FROM_COSTLY if costly else _TABLE_FROM_CHEAP
     if not isinstance(result.size, int) or result.size < enough:
-        return f"it pays from {enough:,} elements"
+        return f"it is used from {enough:,} elements"
     return None
 
 
