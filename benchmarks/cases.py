@@ -79,7 +79,6 @@ def _binary(case: Binary, scheme: Scheme) -> Program:
 
 
 def _contraction(case: Contraction, scheme: Scheme) -> Program:
-    op = getattr(jq, case.family)
     geometry: dict[str, Any] = {}
     if case.family != "dense":
         padding = [(p, p) for p in case.padding] if case.family == "conv" else "SAME"
@@ -92,7 +91,10 @@ def _contraction(case: Contraction, scheme: Scheme) -> Program:
             return jq.QArray(data.random(shape, "int8", seed), _encoding(scheme))
         return data.random(shape, scheme.float_dtype(case), seed)
 
-    def layer(x: Any, w: jq.QWeight, bias: jax.Array, residual: Any, out: Any) -> Any:
+    def layer(
+        x: Any, w: jq.QWeight, bias: jax.Array, residual: Any, out: Any, ops: Any = jq
+    ) -> Any:
+        op = getattr(ops, case.family)
         if scheme.activations == "dynamic":
             x, out = jq.quantize(x, jq.Dynamic(per="row")), x.dtype
         return op(x, w, bias, residual=residual, activation="relu", out=out, **geometry)

@@ -124,7 +124,7 @@ class ContractionDecoder {
            field[6]};
       require(std::min({a.taps, a.stride, a.dilation, a.input_dilation}) > 0,
               "taps, strides and dilations must be positive");
-      const int64_t dilated = a.in ? int64_t{a.in - 1} * a.input_dilation + 1 : 0;
+      const int64_t dilated = a.in ? narrow(int64_t{a.in - 1} * a.input_dilation + 1) : 0;
       const int64_t room = dilated + a.pad_lo + field[5] - int64_t{a.taps - 1} * a.dilation - 1;
       const int64_t expected = room < 0 ? 0 : room / a.stride + 1;
       require(a.out == expected, "output axis ", i, " has size ", a.out, ", not ", expected);

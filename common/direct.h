@@ -11,14 +11,15 @@ struct OutputElement {
   int32_t channel;
 };
 
-JQ_INLINE OutputElement locate(const Problem& p, int64_t index) {
+template <typename Index>
+JQ_INLINE OutputElement locate(const Problem& p, Index pixel, int channel) {
   OutputElement at;
-  at.channel = static_cast<int>(index % p.out_channels);
-  at.sample = index / p.out_channels;
   for (int axis = kAxes - 1; axis >= 0; --axis) {
-    at.position[axis] = static_cast<int>(at.sample % p.axes[axis].out);
-    at.sample /= p.axes[axis].out;
+    at.position[axis] = static_cast<int>(pixel % p.axes[axis].out);
+    pixel /= p.axes[axis].out;
   }
+  at.sample = pixel;
+  at.channel = channel;
   return at;
 }
 
@@ -30,15 +31,19 @@ JQ_INLINE void for_each_term(const Problem& p, const OutputElement& at, int scal
   const int begin = scale_group * p.group_size;
   const int end = p.group_in - begin < p.group_size ? p.group_in : begin + p.group_size;
   const int first_channel = at.channel / p.group_out * p.group_in;
+  JQ_ROLLED
   for (int i = 0; i < d.taps; ++i) {
     const int z = d.source(at.position[0], i);
+    JQ_ROLLED
     for (int j = 0; z >= 0 && j < h.taps; ++j) {
       const int y = h.source(at.position[1], j);
+      JQ_ROLLED
       for (int k = 0; y >= 0 && k < w.taps; ++k) {
         const int x = w.source(at.position[2], k);
         if (x < 0) continue;
         const int64_t pixel = ((at.sample * d.in + z) * h.in + y) * w.in + x;
         const int64_t tap = (d.weight_tap(i) * h.taps + h.weight_tap(j)) * w.taps + w.weight_tap(k);
+        JQ_ROLLED
         for (int c = begin; c < end; ++c) {
           term(pixel * p.in_channels + first_channel + c,
                p.weights.code(at.channel, tap * p.weights.tap_pitch + c));
@@ -49,7 +54,7 @@ JQ_INLINE void for_each_term(const Problem& p, const OutputElement& at, int scal
 }
 
 JQ_INLINE void contract_element(const Problem& p, int64_t index) {
-  const OutputElement at = locate(p, index);
+  const OutputElement at = locate(p, index / p.out_channels, index % p.out_channels);
   // x's encoding varies by channel only where a group has one channel.
   const int x_channel = at.channel / p.group_out * p.group_in;
   const int x_zero = p.x_encoding.zero(at.sample, x_channel);

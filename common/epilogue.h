@@ -22,19 +22,33 @@ JQ_INLINE float clamp(float value, float lo, float hi) {
 #endif
 }
 
+JQ_INLINE float times_sigmoid(float x, float logit) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(x, 1 + __expf(-logit));
+#else
+  return x / (1 + std::exp(-logit));
+#endif
+}
+
+JQ_INLINE float leaky_relu(float x, float slope) { return x >= 0 ? x : x * slope; }
+
+JQ_INLINE float hard_swish(float x) { return x * (clamp(x + 3, 0, 6) * (1.f / 6)); }
+
+// silu, or jax.nn.gelu, whose (1 + tanh(u)) / 2 is sigmoid(2u).
+JQ_INLINE float gated(float x, bool gelu) {
+  return times_sigmoid(x, x * (gelu ? 1.5957691216f + 0.0713548163f * x * x : 1));
+}
+
 JQ_INLINE float activate(float x, const Activation& activation) {
   switch (activation.kind) {
     case ActivationKind::kClamp:
       return clamp(x, activation.lo, activation.hi);
     case ActivationKind::kLeakyRelu:
-      return x >= 0 ? x : x * activation.slope;
+      return leaky_relu(x, activation.slope);
     case ActivationKind::kHardSwish:
-      return x * (clamp(x + 3, 0, 6) / 6);
+      return hard_swish(x);
     default:
-      // jax.nn.gelu's (1 + tanh(u)) / 2 is sigmoid(2u).
-      const bool gelu = activation.kind == ActivationKind::kGelu;
-      const float logit = gelu ? x * (1.5957691216f + 0.0713548163f * x * x) : x;
-      return x / (1 + expf(-logit));
+      return gated(x, activation.kind == ActivationKind::kGelu);
   }
 }
 

@@ -14,12 +14,11 @@ struct Axis {
 
   // The input position under a tap, or -1 for padding and the gaps of a dilated input.
   JQ_INLINE int source(int position, int tap) const {
-    int64_t at = int64_t{position} * stride + int64_t{tap} * dilation - pad_lo;
-    if (input_dilation > 1) {
-      if (at % input_dilation) return -1;
-      at /= input_dilation;
-    }
-    return at >= 0 && at < in ? static_cast<int>(at) : -1;
+    const int64_t at = int64_t{position} * stride + int64_t{tap} * dilation - pad_lo;
+    if (at < 0 || at > int64_t{in - 1} * input_dilation) return -1;
+    if (input_dilation == 1) return static_cast<int>(at);
+    const auto dilated = static_cast<uint32_t>(at);
+    return dilated % input_dilation ? -1 : static_cast<int>(dilated / input_dilation);
   }
 
   JQ_INLINE int weight_tap(int tap) const { return flip ? taps - 1 - tap : tap; }

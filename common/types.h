@@ -13,6 +13,12 @@
 #define JQ_INLINE inline
 #endif
 
+#ifdef __CUDA_ARCH__
+#define JQ_ROLLED _Pragma("unroll 1")
+#else
+#define JQ_ROLLED
+#endif
+
 namespace jq {
 
 enum class DType : int32_t { kF32, kBF16, kF16, kS8, kU8, kS32, kBool };
@@ -30,6 +36,9 @@ template <typename T>
 JQ_INLINE constexpr T ceil_div(T a, T b) {
   return (a + b - 1) / b;
 }
+
+JQ_INLINE constexpr int least(int a, int b) { return a < b ? a : b; }
+JQ_INLINE constexpr int most(int a, int b) { return a > b ? a : b; }
 
 template <typename To, typename From>
 JQ_INLINE To bit_cast(From from) {
@@ -51,8 +60,11 @@ JQ_INLINE uint16_t to_bf16(float value) { return __bfloat16_as_ushort(__float2bf
 
 inline float from_f16(uint16_t bits) {
   const uint32_t shifted = uint32_t{bits & 0x7fffu} << 13;
-  const float magnitude = shifted >= 0x0f800000u ? bit_cast<float>(shifted | 0x7f800000u)
-                                                 : bit_cast<float>(shifted) * 0x1p112f;
+  const uint32_t exponent = bits >> 10 & 31;
+  // XLA's threads flush float32 subnormals, so none may occur on the way.
+  const float magnitude = exponent == 0
+                              ? static_cast<float>(bits & 0x3ff) * 0x1p-24f
+                              : bit_cast<float>(shifted + ((exponent == 31 ? 224u : 112u) << 23));
   return bits & 0x8000u ? -magnitude : magnitude;
 }
 

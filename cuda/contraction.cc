@@ -1,5 +1,6 @@
 // The CUDA handler of the contraction. Python has chosen the kernel; this checks and launches it.
 #include "common/decode.h"
+#include "cuda/core/launch.h"
 #include "cuda/direct.h"
 
 namespace jq {
@@ -10,7 +11,10 @@ ffi::Error contract(cudaStream_t stream, ffi::RemainingArgs args, ffi::Result<ff
   return guarded("jaxquant_contraction", [&] {
     const Problem problem = ContractionDecoder(args, attributes).decode(*out);
     if (out->element_count() == 0) return;
-    launch_direct(problem, stream);
+    // What follows a slash describes the schedule, for people.
+    const std::string_view kernel = attributes.kernel.substr(0, attributes.kernel.find('/'));
+    if (kernel == "cuda_direct") return launch_direct(problem, stream);
+    launch_core(kernel, problem, attributes.schedule.begin(), attributes.schedule.size(), stream);
   });
 }
 

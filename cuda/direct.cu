@@ -8,7 +8,7 @@ namespace jq {
 
 constexpr int kThreads = 128;
 
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 4)
     jaxquant_direct(const __grid_constant__ Problem problem, int64_t count) {
   const int64_t stride = int64_t{gridDim.x} * kThreads;
   for (int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x; i < count; i += stride) {

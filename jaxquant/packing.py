@@ -76,5 +76,6 @@ def weight_unit(scale: jax.Array, offset: jax.Array | None, bits: int) -> jax.Ar
     bound = jnp.abs(scale) * 2.0 ** (bits - 15)
     if offset is not None:
         bound = bound + jnp.abs(offset) * 2.0**-15
-    _, exponent = jnp.frexp(jnp.max(bound, axis=0, initial=2.0**-120))
-    return jnp.ldexp(jnp.float32(1), exponent)
+    largest = jnp.max(bound, axis=0, initial=2.0**-120)
+    exponent = jax.lax.bitcast_convert_type(largest, jnp.int32) >> 23
+    return jax.lax.bitcast_convert_type((exponent + 1) << 23, jnp.float32)

@@ -1,4 +1,4 @@
-"""The one contraction behind dense, conv and conv_transpose: its static description and operands."""
+"""The one contraction behind dense, conv and conv_transpose: its description and operands."""
 
 import math
 from dataclasses import dataclass

@@ -1,25 +1,65 @@
 """Chooses the kernel of a contraction and calls it."""
 
+import functools
 from dataclasses import astuple, dataclass
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxquant.kernels import cost
 from jaxquant.kernels.attributes import activation_attribute
+from jaxquant.kernels.grid import MAX_TAPS
+from jaxquant.kernels.schedule import Schedule, schedules
+from jaxquant.kernels.workload import Workload
 from jaxquant.native import Device
+from jaxquant.packing import STEP
 from jaxquant.problem import Contraction, Operands
+
+TARGET = "jaxquant_contraction"
 
 
 @dataclass(frozen=True)
 class Choice:
     kernel: str
     workspace: int = 0
-    passed_over: tuple[tuple[str, str], ...] = ()
+    passed_over: tuple[tuple[str, str], ...] = ()  # faster kernels, each with its obstacle
+    schedule: tuple[int, ...] = ()
+
+
+def as_choice(schedule: Schedule) -> Choice:
+    return Choice(schedule.name, schedule=schedule.words())
+
+
+def _obstacle(work: Workload) -> str | None:
+    """What keeps a contraction off the tensor cores, whatever the schedule."""
+    if not (work.group_in and work.group_out and work.in_pixels and work.out_pixels):
+        return "an operand is empty"
+    if work.full_precision:
+        return "TF32 is below the requested matmul precision"
+    if work.scale_group and work.scale_group % STEP:
+        return f"the group size {work.scale_group} is not a multiple of {STEP}"
+    if max(work.in_pixels, work.out_pixels) >= 2**31:
+        return "there are 2**31 pixels or more"
+    return None
+
+
+@functools.lru_cache(maxsize=4096)
+def _choose(work: Workload, device: Device) -> Choice:
+    if device.platform == "cpu":
+        return Choice("cpu_direct")
+    arch = 90 if device.capability == 90 else 80
+    obstacle = _obstacle(work)
+    if obstacle is None:
+        best = min(schedules(work, device, arch), key=cost.microseconds, default=None)
+        if best is not None:
+            return as_choice(best)
+        obstacle = f"the window has over {MAX_TAPS} taps or phases, or outgrows shared memory"
+    return Choice("cuda_direct", passed_over=((f"sm{arch}", obstacle),))
 
 
 def choose(problem: Contraction, operands: Operands[Any], device: Device) -> Choice:
-    return Choice(f"{device.platform}_direct")
+    return _choose(Workload.of(problem, operands), device)
 
 
 def _problem_attribute(problem: Contraction, operands: Operands[Any]) -> dict[str, Any]:
@@ -43,10 +83,10 @@ def _problem_attribute(problem: Contraction, operands: Operands[Any]) -> dict[st
 
 def call(choice: Choice, problem: Contraction, operands: Operands[jax.Array]) -> jax.Array:
     shape = problem.output_shape(operands.x.shape, operands.w_scale.shape[-1])
-    target = jax.ffi.ffi_call("jaxquant_contraction", jax.ShapeDtypeStruct(shape, problem.out_dtype))
+    target = jax.ffi.ffi_call(TARGET, jax.ShapeDtypeStruct(shape, problem.out_dtype))
     return target(
         *(operand for operand in operands if operand is not None),
         kernel=choice.kernel,
-        schedule=np.zeros(0, np.int32),
+        schedule=np.array(choice.schedule, np.int32),
         **_problem_attribute(problem, operands),
     )

@@ -1,0 +1,207 @@
+// Turns the schedule that Python chose into a Plan, checking all that keeps a kernel in bounds.
+#pragma once
+
+#include <numeric>
+
+#include "common/require.h"
+#include "common/tiling.h"
+
+namespace jq {
+
+constexpr int kChannelTableBytes = kConsumerChannels * 32;
+constexpr int kColumnTableBytes = 12;  // for each pixel of a tile
+constexpr int kFragmentBytes = 2048;   // a warpgroup's sums for eight pixels
+
+class PlanBuilder {
+ public:
+  PlanBuilder(Plan& plan, const Problem& problem, const KernelShape& kernel)
+      : plan_(plan), p_(problem), s_(plan.schedule), kernel_(kernel) {
+    plan.problem = problem;
+  }
+
+  void build(const int32_t* words, size_t count) {
+    constexpr size_t kHeader = sizeof(Schedule) / sizeof(int32_t);
+    require(count >= kHeader, "the schedule is too short");
+    memcpy(&plan_.schedule, words, sizeof(Schedule));
+    check_settings();
+    check_operands();
+    read_tables(words + kHeader, count - kHeader);
+    count_tiles();
+    choose_store_unit();
+    lay_out_shared_memory();
+  }
+
+ private:
+  static int round_up(int64_t value, int unit) {
+    require(value < 1 << 24, "the schedule needs too much shared memory");
+    return ceil_div<int>(value, unit) * unit;
+  }
+
+  void check_settings() const {
+    require(s_.steps >= 1 && s_.steps <= kernel_.max_steps && !(s_.steps & (s_.steps - 1)),
+            "a stage of ", s_.steps, " steps does not suit the kernel");
+    require(s_.x_stages >= 2 && s_.w_stages >= 1 && s_.rows >= kernel_.pixels && s_.rows % 8 == 0 &&
+                s_.rows <= 3072 && s_.band >= 1 && s_.max_blocks >= 1,
+            "the schedule's sizes are out of range");
+    require(
+        s_.split == 1 || ((s_.split == 2 || s_.split == 4 || s_.split == 8) && kernel_.arch >= 90 &&
+                          kernel_.sum != Sum::kAffine && plan_.streamed() && s_.cooperative),
+        "this schedule cannot split the sum ", s_.split, " ways");
+    require(s_.cooperative || kernel_.consumers == 2, "it takes two warpgroups to alternate");
+    require(plan_.streamed() || s_.band == 1, "resident weights take bands of one tile");
+  }
+
+  void check_operands() const {
+    require(p_.x_type == kernel_.x_type && (plan_.rebuilt() ? 8 : p_.weights.bits) == kernel_.bits,
+            "the kernel is built for other types");
+    require(plan_.rebuilt() == is_compact(p_.group_in), "only compact weights are rebuilt");
+    const int merged = s_.span_out / p_.group_out;
+    require(merged >= 1 && s_.span_out == merged * p_.group_out &&
+                s_.span_in == merged * p_.group_in && s_.span_in > 0 &&
+                (merged == 1 || plan_.rebuilt()),
+            "a span must be whole groups");
+    require(s_.fold == 1 || (plan_.rebuilt() && s_.loader == Loader::kUnaligned &&
+                             s_.fold == p_.axes[kAxes - 1].taps && p_.group_in == p_.in_channels),
+            "these taps cannot be folded");
+    const int size = size_of(p_.x_type);
+    const auto address = reinterpret_cast<uintptr_t>(p_.x);
+    require(s_.loader == Loader::kUnaligned ||
+                (address | p_.in_channels * size | s_.span_in * size) % 16 == 0,
+            "the loader needs rows of x that are aligned to 16 bytes");
+    require(s_.loader != Loader::kTma || (kernel_.arch >= 90 && s_.rows == kernel_.pixels),
+            "the TMA loader takes whole tiles on Hopper");
+    require(reinterpret_cast<uintptr_t>(p_.weights.data) % 16 == 0, "the weights are misaligned");
+    require(p_.in_pixels() <= INT32_MAX && p_.out_pixels() <= INT32_MAX, "too many pixels");
+  }
+
+  void read_tables(const int32_t* words, size_t count) {
+    const int entries = s_.phases + s_.passes + 2;
+    require(s_.phases >= 1 && s_.passes >= 0 && s_.taps >= 0 && entries <= Plan::kMaxEntries &&
+                s_.taps <= Plan::kMaxTaps && count == 4u * entries + 2u * s_.taps,
+            "the schedule's tables have the wrong size");
+    for (int i = 0; i < entries; ++i, words += 4) {
+      Entry& entry = plan_.entries[i];
+      const bool is_phase = i <= s_.phases, starts_list = i == 0 || i == s_.phases + 1;
+      for (int axis = 0; axis < kAxes; ++axis) {
+        entry.origin[axis] = static_cast<int16_t>(words[axis]);
+        require(entry.origin[axis] == words[axis] && (!is_phase || words[axis] >= 0),
+                "an origin of ", words[axis], " is out of range");
+      }
+      // A phase may have no passes, but a pass has a tap.
+      const int lowest = starts_list ? 0 : plan_.entries[i - 1].first + !is_phase;
+      require(words[3] >= lowest && words[3] <= (is_phase ? s_.passes : s_.taps),
+              "the schedule's tables are out of order");
+      entry.first = words[3];
+    }
+    for (int i = 0; i < s_.taps; ++i, words += 2) {
+      require(words[0] >= 0 && words[0] < least(p_.taps() / s_.fold, 1 << 16) && words[1] >= 0 &&
+                  words[1] <= s_.rows - kernel_.pixels,
+              "tap ", i, " is out of range");
+      plan_.taps[i] = {static_cast<uint16_t>(words[1]), static_cast<uint16_t>(words[0])};
+    }
+  }
+
+  void count_tiles() {
+    plan_.pixels = kernel_.pixels;
+    plan_.width = kConsumerChannels * (s_.cooperative ? kernel_.consumers : 1);
+    plan_.run = s_.span_in * s_.fold;
+    plan_.run_blocks = ceil_div(plan_.run, plan_.depth());
+    int64_t positions = p_.batch;
+    for (int axis = 0; axis < kAxes; ++axis) {
+      require(s_.pitch[axis] >= ceil_div(p_.axes[axis].out, p_.axes[axis].input_dilation),
+              "the grid does not cover the output");
+      plan_.pitch[axis] = Divisor(s_.pitch[axis]);
+      positions *= s_.pitch[axis];
+      require(positions <= INT32_MAX - 2 * s_.rows, "too many positions");
+    }
+    const int spans = ceil_div(p_.out_channels, s_.span_out);
+    // A span that starts inside a slab drags the slab's first channels along.
+    const int slack = spans == 1 || plan_.rebuilt() ? 0 : kSlab - std::gcd(s_.span_out, kSlab);
+    const int span_blocks = ceil_div(s_.span_out + slack, plan_.width);
+    const int64_t columns = int64_t{spans} * span_blocks * s_.phases;
+    const int rows = ceil_div<int>(positions, kernel_.pixels);
+    require(columns * most(rows, s_.band) * s_.split <= INT32_MAX / 2, "too many tiles");
+    plan_.tiles = columns * rows;
+    plan_.full_bands = rows / s_.band;
+    plan_.band_tiles = Divisor(columns * s_.band);
+    plan_.band = Divisor(s_.band);
+    plan_.last_band = Divisor(most(rows % s_.band, 1));
+    plan_.phases = Divisor(s_.phases);
+    plan_.span_blocks = Divisor(span_blocks);
+    plan_.group_size = Divisor(p_.group_size);
+    plan_.group_out = Divisor(p_.group_out);
+    plan_.rebuilt_length = Divisor(s_.fold * p_.group_in);
+    plan_.x_stages = Divisor(s_.x_stages);
+    plan_.w_stages = Divisor(s_.w_stages);
+    if (s_.split > 1) {
+      plan_.blocks = plan_.tiles * s_.split;
+    } else if (plan_.streamed()) {
+      plan_.blocks = least(plan_.tiles, s_.max_blocks);
+    } else {
+      // Each block stays in one column of tiles.
+      plan_.blocks = least(rows, most(s_.max_blocks / columns, 1)) * columns;
+      for (int phase = 0; phase < s_.phases; ++phase) {
+        require(Walk(plan_, {0, phase}, 0).taps(plan_) * plan_.run_blocks <= s_.w_stages,
+                "the resident weights do not fit their stages");
+      }
+    }
+  }
+
+  void choose_store_unit() {
+    const Epilogue& e = p_.epilogue;
+    const bool like_output = !e.residual || e.residual_type == e.out_type ||
+                             (is_code(e.residual_type) && is_code(e.out_type));
+    const bool by_sample =
+        e.out_encoding.scales.sample_stride || e.out_encoding.zeros.sample_stride ||
+        e.residual_encoding.scales.sample_stride || e.residual_encoding.zeros.sample_stride;
+    const int size = size_of(e.out_type);
+    const uintptr_t bits = reinterpret_cast<uintptr_t>(e.out) |
+                           reinterpret_cast<uintptr_t>(e.residual) | p_.out_channels * size |
+                           s_.span_out * size | 16;
+    plan_.store_unit = like_output && !by_sample ? bits & -bits : 0;
+  }
+
+  void lay_out_shared_memory() {
+    SharedLayout& m = plan_.shared;
+    const int scale_depth =
+        p_.scale_groups > 1 ? std::gcd(p_.group_size, plan_.depth()) : plan_.depth();
+    require(scale_depth >= (is_code(p_.x_type) ? plan_.depth() : kStep), "scale groups of ",
+            p_.group_size, " do not suit stages of ", plan_.depth());
+    plan_.scale_step_shift = __builtin_ctz(scale_depth / kStep);
+    const int arrays = p_.w_unit ? 1 + (p_.w_zero != nullptr) + (p_.w_offset != nullptr) : 0;
+    m.slab_bytes = s_.steps * step_bytes(kernel_.bits);
+    m.scale_rows = arrays ? plan_.depth() / scale_depth : 0;
+    m.scale_array_bytes = m.scale_rows * plan_.width * 4;
+    m.w_stage_bytes = plan_.width / kSlab * m.slab_bytes + arrays * m.scale_array_bytes;
+    m.x_ring = round_up(int64_t{s_.w_stages} * m.w_stage_bytes, 1024);
+
+    const int depth_bytes = plan_.depth() * size_of(p_.x_type);
+    m.row_bytes = least(depth_bytes, 128);
+    m.descriptor_high = (m.row_bytes == 128  ? 1u
+                         : m.row_bytes == 64 ? 2u
+                                             : 3u)
+                            << 30 |
+                        m.row_bytes / 2;
+    m.plane_bytes = round_up(s_.rows * m.row_bytes, 1024);
+    m.x_stage_bytes = depth_bytes / m.row_bytes * m.plane_bytes;
+    const int rings = round_up(m.x_ring + int64_t{s_.x_stages} * m.x_stage_bytes, 1024);
+    // Partial sums of a split reuse the rings.
+    const int partials = round_up(kernel_.pixels / 8, s_.split) * kFragmentBytes;
+    m.staging = most(rings, s_.split > 1 ? kernel_.consumers * partials : 0);
+
+    m.staging_bytes = kernel_.pixels * kConsumerChannels * size_of(p_.epilogue.out_type);
+    m.tables = m.staging + kernel_.consumers * m.staging_bytes;
+    m.tables_bytes = kChannelTableBytes + kernel_.pixels * kColumnTableBytes;
+    m.barriers = m.tables + kernel_.consumers * m.tables_bytes;
+    m.total = m.barriers + 16 * (s_.x_stages + s_.w_stages + 1);
+    require(m.total == s_.shared_bytes, "the schedule counts on ", s_.shared_bytes,
+            " bytes of shared memory, but takes ", m.total);
+  }
+
+  Plan& plan_;
+  const Problem& p_;
+  const Schedule& s_;
+  const KernelShape& kernel_;
+};
+
+}  // namespace jq

@@ -1,0 +1,124 @@
+// The implicit-GEMM kernel behind dense, conv and conv_transpose: one producer warpgroup, and one
+// or two consumers that either share each tile or take tiles in turn.
+#pragma once
+
+#include "cuda/core/epilogue.cuh"
+#include "cuda/core/launch.h"
+#include "cuda/core/load_weights.cuh"
+#include "cuda/core/load_x.cuh"
+#include "cuda/core/mainloop.cuh"
+
+namespace jq {
+
+// Leaves each block of a cluster with the totals of the columns it owns. They are added in the
+// order of the ranks, so every run gives the same bits.
+template <typename Kernel>
+JQ_DEVICE void reduce_split(const Block& block, int consumer, int thread,
+                            uint32_t (&sums)[Kernel::kPixels / 2]) {
+  constexpr int kGroups = Kernel::kPixels / 8;
+  const int split = block.plan.schedule.split, rank = block.rank();
+  const uint32_t inbox =
+      block.base + consumer * ((kGroups + split - 1) & -split) * kFragmentBytes + thread * 16;
+  const int owned = (kGroups - rank + split - 1) & -split;  // times the blocks that send them
+  if (consumer == 0 && thread == 0) {
+    ptx::barrier_expect(block.inbox_barrier(), Kernel::kConsumers * owned * kFragmentBytes);
+  }
+  ptx::cluster_meet();  // the inboxes lie in the rings, which are now idle
+#pragma unroll
+  for (int j = 0; j < kGroups; ++j) {
+    ptx::send_to_block(j & (split - 1), inbox + ((j & -split) + rank) * kFragmentBytes,
+                       sums + 4 * j, block.inbox_barrier());
+  }
+  ptx::barrier_wait(block.inbox_barrier(), 0);
+  const auto add = [](uint32_t a, uint32_t b) {
+    return Kernel::kIntegerSums ? a + b : __float_as_uint(__uint_as_float(a) + __uint_as_float(b));
+  };
+#pragma unroll
+  for (int j = 0; j < kGroups; ++j) {
+    if ((j & (split - 1)) != rank) continue;
+    uint4 total = {};
+#pragma unroll 1
+    for (int from = 0; from < split; from += 2) {
+      const uint32_t slot = inbox + ((j & -split) + from) * kFragmentBytes;
+      const uint4 a = ptx::shared<uint4>(slot), b = ptx::shared<uint4>(slot + kFragmentBytes);
+      total = {add(total.x, add(a.x, b.x)), add(total.y, add(a.y, b.y)),
+               add(total.z, add(a.z, b.z)), add(total.w, add(a.w, b.w))};
+    }
+    sums[4 * j] = total.x, sums[4 * j + 1] = total.y;
+    sums[4 * j + 2] = total.z, sums[4 * j + 3] = total.w;
+  }
+}
+
+template <typename Kernel>
+JQ_DEVICE void consume(const Block& block, int warp) {
+  const Plan& plan = block.plan;
+  const int consumer = Kernel::kConsumers == 1 ? 0 : warp / 4, thread = warp % 4 * 32 + block.lane;
+  const bool alternates = Kernel::kConsumers == 2 && !plan.schedule.cooperative;
+  if constexpr (Kernel::kBits == 8) {
+    if (plan.rebuilt())
+      rebuild_weights<Kernel::kConsumers * kWarpgroup>(block, warp * 32 + block.lane);
+  }
+  const Tables tables(block, consumer);
+  TileEpilogue<Kernel> epilogue(block, tables, consumer, thread);
+  Ring x_ring = block.x_ring(), w_ring = block.w_ring();
+  int turn = 0;
+  for (int index = block.first_tile(); index < plan.tiles; index += block.tile_stride(), ++turn) {
+    const Tile tile = plan.tile(index);
+    if (alternates && turn % 2 != consumer) {
+      const Walk walk(plan, tile, 0);
+      x_ring.skip(walk.left);
+      w_ring.skip(walk.taps(plan) * plan.run_blocks);
+      continue;
+    }
+    uint32_t sums[Kernel::kPixels / 2];
+    Mainloop<Kernel> mainloop(block, tables, tile, alternates ? warp % 4 : warp, x_ring, w_ring,
+                              sums);
+    epilogue.prepare(tile, turn <= alternates);
+    __syncwarp();
+    // Taking turns keeps one warpgroup on the tensor cores while the other is in its epilogue.
+    if (alternates && turn > 0) ptx::named_sync(kTurnBarrier + consumer, 2 * kWarpgroup);
+    mainloop.run([&] {
+      if (alternates && index + block.tile_stride() < plan.tiles) {
+        ptx::named_arrive(kTurnBarrier + 1 - consumer, 2 * kWarpgroup);
+      }
+    });
+    if constexpr (ptx::kHopper && Kernel::kSum != Sum::kAffine) {
+      if (plan.schedule.split > 1) reduce_split<Kernel>(block, consumer, ptx::opaque(thread), sums);
+    }
+    epilogue.finish(sums);
+    __syncwarp();
+  }
+}
+
+template <typename Kernel>
+JQ_DEVICE void contract(const Launch& launch) {
+  extern __shared__ __align__(1024) uint8_t shared_memory[];
+  const Block block{launch.plan, static_cast<uint32_t>(__cvta_generic_to_shared(shared_memory)),
+                    static_cast<int>(threadIdx.x % 32)};
+  // The shuffle tells the compiler that this is uniform.
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0) - Kernel::kConsumers * 4;
+  if constexpr (ptx::kHopper) {
+    if (warp == 0 && launch.plan.schedule.loader == Loader::kTma && ptx::elect_one()) {
+      ptx::prefetch_tensor_map(&launch.x_map);
+    }
+  }
+  block.init_barriers();
+  constexpr int kWarpgroups = Kernel::kConsumers + 1;
+  constexpr int kProducerRegisters = Kernel::kBlocks > 2 ? 64 : 72;
+  constexpr int kAtLaunch = 512 / (kWarpgroups * Kernel::kBlocks) / 8 * 8;
+  constexpr int kConsumerRegisters =
+      (kAtLaunch * kWarpgroups - kProducerRegisters) / Kernel::kConsumers / 8 * 8;
+  if (warp >= 0) {
+    if constexpr (ptx::kHopper) ptx::give_up_registers<kProducerRegisters>();
+    if (warp == kLoaderWarps) {
+      load_weights<Kernel::kBits>(block);
+    } else {
+      XLoader<Kernel::kType>(block, warp).run(&launch.x_map);
+    }
+  } else {
+    if constexpr (ptx::kHopper) ptx::claim_registers<kConsumerRegisters>();
+    consume<Kernel>(block, warp + Kernel::kConsumers * 4);
+  }
+}
+
+}  // namespace jq

@@ -1,0 +1,94 @@
+// What a block's warps share: two rings of stages, for x and for the weights, and their barriers.
+#pragma once
+
+#include "common/tiling.h"
+#include "cuda/core/ptx.cuh"
+
+namespace jq {
+
+constexpr int kWarpgroup = 128;
+constexpr int kLoaderWarps = 3;  // the producer warpgroup's other warp loads the weights
+constexpr uint32_t kAllLanes = 0xffffffff;
+
+// Named barriers. The first two have one id for each consumer warpgroup.
+constexpr int kConsumerBarrier = 1, kTurnBarrier = 3, kRebuildBarrier = 5;
+
+// One thread's place in a ring. Each stage has a "full" barrier and, 8 bytes on, an "empty" one.
+class Ring {
+ public:
+  JQ_DEVICE Ring(uint32_t barriers, const Divisor& stages) : barriers_(barriers), stages_(stages) {}
+
+  JQ_DEVICE int stage() const { return stage_; }
+  JQ_DEVICE uint32_t full() const { return barriers_ + stage_ * 16; }
+  JQ_DEVICE uint32_t empty() const { return full() + 8; }
+  JQ_DEVICE void wait_until_full() const { ptx::barrier_wait(full(), lap_); }
+  JQ_DEVICE void wait_until_empty() const { ptx::barrier_wait(empty(), lap_ ^ 1); }
+
+  JQ_DEVICE void advance() {
+    if (++stage_ == stages_.value()) stage_ = 0, lap_ ^= 1;
+  }
+
+  JQ_DEVICE void skip(int count) {
+    count += stage_;
+    stage_ = stages_.take(count);
+    lap_ ^= count & 1;
+  }
+
+  // Resident stages fill once, so their first phase stays complete.
+  JQ_DEVICE void rewind() { stage_ = lap_ = 0; }
+
+ private:
+  uint32_t barriers_;
+  const Divisor& stages_;
+  int stage_ = 0;
+  uint32_t lap_ = 0;
+};
+
+struct Block {
+  const Plan& plan;
+  uint32_t base;  // of shared memory
+  int lane;
+
+  JQ_DEVICE int rank() const { return blockIdx.x & (plan.schedule.split - 1); }
+  JQ_DEVICE int first_tile() const { return blockIdx.x >> (__ffs(plan.schedule.split) - 1); }
+  JQ_DEVICE int tile_stride() const { return gridDim.x; }
+
+  JQ_DEVICE Ring x_ring() const { return {base + plan.shared.barriers, plan.x_stages}; }
+  JQ_DEVICE Ring w_ring() const {
+    return {base + plan.shared.barriers + 16 * plan.schedule.x_stages, plan.w_stages};
+  }
+  JQ_DEVICE uint32_t x_stage(const Ring& ring) const {
+    return base + plan.shared.x_ring + ring.stage() * plan.shared.x_stage_bytes;
+  }
+  JQ_DEVICE uint32_t w_stage(const Ring& ring) const {
+    return base + ring.stage() * plan.shared.w_stage_bytes;
+  }
+
+  JQ_DEVICE uint32_t inbox_barrier() const { return base + plan.shared.total - 16; }
+
+  JQ_DEVICE void init_barriers() const {
+    const Schedule& s = plan.schedule;
+    const int x_writers = s.loader == Loader::kTma ? 1 : kLoaderWarps;
+    for (int i = threadIdx.x; i <= s.x_stages + s.w_stages; i += blockDim.x) {
+      const uint32_t barrier = base + plan.shared.barriers + 16 * i;
+      ptx::barrier_init(barrier, i < s.x_stages ? x_writers : 1);
+      ptx::barrier_init(barrier + 8, plan.width / kSlab);
+    }
+    if constexpr (ptx::kHopper) ptx::publish_barriers();
+    __syncthreads();
+  }
+
+  // One arrival for the whole warp.
+  JQ_DEVICE void arrive(uint32_t barrier) const {
+    __syncwarp();
+    if (ptx::kHopper ? ptx::elect_one() : lane == 0) ptx::barrier_arrive(barrier);
+  }
+};
+
+// The 32, 64 and 128-byte swizzles of wgmma and TMA. They depend on the address alone, so a tap
+// can start reading at any row.
+JQ_DEVICE uint32_t swizzle(uint32_t address, int row_bytes) {
+  return address ^ (address >> 3 & (row_bytes - 16));
+}
+
+}  // namespace jq

@@ -1,0 +1,113 @@
+// What a consumer warpgroup works out about its tile before the sum, kept in shared memory.
+#pragma once
+
+#include "common/make_plan.h"
+#include "cuda/core/pipeline.cuh"
+
+namespace jq {
+
+// A channel's epilogue as multiplications. Codes are reckoned as int8 whatever their type.
+struct alignas(16) ChannelConstants {
+  float multiplier, addend;  // NaN in `multiplier` if float32 cannot hold the folded form
+  float lo, hi;
+  float residual_scale, residual_zero;
+  float after_activation;  // 1 / the output's scale, where it cannot be folded in
+  float late_zero;         // an odd zero point, which has to be added after rounding
+};
+
+static_assert(sizeof(ChannelConstants) * kConsumerChannels == kChannelTableBytes);
+
+class Tables {
+ public:
+  JQ_DEVICE Tables(const Block& block, int consumer)
+      : plan_(block.plan),
+        base_(block.base + plan_.shared.tables + consumer * plan_.shared.tables_bytes) {}
+
+  JQ_DEVICE ChannelConstants& channel(int row) const {
+    return ptx::shared<ChannelConstants>(base_ + row * sizeof(ChannelConstants));
+  }
+  JQ_DEVICE int& pixel(int column) const { return entry<int>(0, column); }  // -1: not stored
+  JQ_DEVICE float& x_scale(int column) const { return entry<float>(1, column); }
+  JQ_DEVICE int& x_zero(int column) const { return entry<int>(2, column); }
+
+  // A split tile is shared out among its blocks by groups of eight columns.
+  JQ_DEVICE void fill_column(const Tile& tile, int column, int rank) const {
+    const GridPoint point = plan_.point(tile.position + column);
+    const bool owned = (column / 8 & (plan_.schedule.split - 1)) == rank;
+    const int index = owned ? plan_.output_pixel(point, plan_.phase(tile.phase)) : -1;
+    pixel(column) = index;
+    const Encoding& x = plan_.problem.x_encoding;
+    const int sample = index < 0 ? 0 : point.sample;
+    if (x.scales.sample_stride) x_scale(column) = x.scale(sample, 0);
+    if (x.zeros.sample_stride) x_zero(column) = x.zero(sample, 0);
+  }
+
+  // The part of the weights' scale that the mainloop has left out.
+  template <typename Kernel>
+  JQ_DEVICE float weight_factor(int index) const {
+    const Problem& p = plan_.problem;
+    if (is_code(Kernel::kType) && p.w_unit) return 1;
+    return (p.w_unit ? p.w_unit : p.w_scale)[index];
+  }
+
+  template <typename Kernel>
+  JQ_DEVICE void fill_channel(int row, int index) const {
+    const Problem& p = plan_.problem;
+    const Epilogue& e = p.epilogue;
+    // All loads come first, so that they miss the cache together.
+    const float weight = weight_factor<Kernel>(index);
+    const float x_scale = p.x_encoding.scale(0, plan_.group_out.divide(index));
+    const float out_scale = e.out_encoding.scale(0, index);
+    const float residual_scale = e.residual_encoding.scale(0, index);
+    const int residual_zero = e.residual_encoding.zero(0, index);
+    const int out_zero = e.out_encoding.zero(0, index);
+    const float bias = e.bias_at(index);
+
+    const bool clamps = e.activation.kind == ActivationKind::kClamp;
+    const float input = p.x_encoding.scales.sample_stride ? 1 : x_scale;
+    ChannelConstants c;
+    c.multiplier = weight * input;
+    c.addend = bias;
+    c.lo = clamps ? e.activation.lo : -INFINITY;
+    c.hi = clamps ? e.activation.hi : INFINITY;
+    c.residual_scale = residual_scale;
+    c.residual_zero = residual_zero + (e.residual_type == DType::kS8 ? 128 : 0);
+    c.after_activation = 1;
+    c.late_zero = 0;
+    bool foldable = in_range(c.multiplier) || input == 1 || (weight == 0 && isfinite(input));
+    if (is_code(e.out_type)) {
+      const int shift = e.out_type == DType::kU8 ? 128 : 0, zero = out_zero - shift;
+      const float inverse = __frcp_rn(out_scale);
+      c.lo = round_to_code(c.lo * inverse, out_zero, e.code_lo, e.code_hi) - shift;
+      c.hi = round_to_code(c.hi * inverse, out_zero, e.code_lo, e.code_hi) - shift;
+      if (clamps) {
+        c.multiplier /= out_scale;
+        c.addend = bias * inverse + (zero % 2 ? 0 : zero);
+        c.residual_scale *= inverse;
+        c.late_zero = zero % 2 ? zero : 0;
+      } else {
+        c.after_activation = inverse;
+        c.late_zero = zero;
+      }
+      foldable &= fabsf(c.multiplier) < 0x1p80f && in_range(inverse) &&
+                  in_range(c.residual_scale) && isfinite(c.addend);
+    }
+    if (!foldable) c.multiplier = NAN;
+    channel(row) = c;
+  }
+
+ private:
+  static JQ_DEVICE bool in_range(float factor) {
+    return fabsf(factor) > 0x1p-100f && fabsf(factor) < 0x1p80f;
+  }
+
+  template <typename T>
+  JQ_DEVICE T& entry(int table, int column) const {
+    return ptx::shared<T>(base_ + kChannelTableBytes + (table * plan_.pixels + column) * 4);
+  }
+
+  const Plan& plan_;
+  uint32_t base_;
+};
+
+}  // namespace jq

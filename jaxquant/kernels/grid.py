@@ -1,0 +1,152 @@
+"""Splits a convolution into phases, passes and taps over a virtual grid; see docs/kernels.md."""
+
+import functools
+import itertools
+import math
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from jaxquant.kernels.workload import Workload
+from jaxquant.problem import Axis
+
+# The room for these tables in a kernel's parameters; see `Plan` in common/tiling.h.
+MAX_ENTRIES, MAX_TAPS, _MAX_ORIGIN = 272, 256, 2**15 - 1
+
+
+class Tap(NamedTuple):
+    row: int  # where in the pass's rows it starts reading
+    weight: int
+
+
+class Pass(NamedTuple):
+    origin: tuple[int, ...]  # the input position under the grid's first point
+    taps: tuple[Tap, ...]
+
+
+class Phase(NamedTuple):
+    origin: tuple[int, ...]  # the output position of the grid's first point
+    passes: tuple[Pass, ...]
+
+    @property
+    def tap_count(self) -> int:
+        return sum(len(one.taps) for one in self.passes)
+
+
+@dataclass(frozen=True)
+class Grid:
+    pitch: tuple[int, ...]
+    phases: tuple[Phase, ...]
+    fold: int  # taps of the last axis that are summed as if they were channels
+
+    @functools.cached_property
+    def passes(self) -> tuple[Pass, ...]:
+        return tuple(one for phase in self.phases for one in phase.passes)
+
+    @functools.cached_property
+    def tap_counts(self) -> tuple[int, ...]:
+        return tuple(phase.tap_count for phase in self.phases)
+
+    @functools.cached_property
+    def halo(self) -> int:
+        """The rows that a stage holds beyond those of its tile."""
+        return max((one.taps[-1].row for one in self.passes), default=0)
+
+    def is_identity(self, work: Workload) -> bool:
+        """Whether every pass reads the input's pixels as they lie."""
+        in_order = self.pitch == work.sizes and all(axis.stride == 1 for axis in work.axes)
+        unshifted = not any(any(one.origin) for one in self.passes)
+        return in_order and unshifted and self.halo == 0 and self.fold == 1
+
+    def words(self) -> list[int]:
+        phase_starts = [0, *itertools.accumulate(len(phase.passes) for phase in self.phases)]
+        pass_starts = [0, *itertools.accumulate(len(one.taps) for one in self.passes)]
+        words: list[int] = []
+        for entries, starts in ((self.phases, phase_starts), (self.passes, pass_starts)):
+            origins = [*(entry.origin for entry in entries), (0, 0, 0)]
+            for origin, start in zip(origins, starts, strict=True):
+                words += (*origin, start)
+        return words + [n for one in self.passes for tap in one.taps for n in (tap.weight, tap.row)]
+
+
+def _axis_phase(axis: Axis, phase: int, halo: bool) -> Phase:
+    """Taps whose inputs lie a whole number of strides apart can share a pass."""
+    classes = defaultdict(list)
+    for tap in range(axis.taps):
+        offset, gap = divmod(phase + tap * axis.dilation - axis.pad_lo, axis.input_dilation)
+        if not gap:
+            weight = axis.taps - 1 - tap if axis.flip else tap
+            classes[offset % axis.stride if halo else tap].append((offset, weight))
+    passes = (
+        Pass((taps[0][0],), tuple(Tap((at - taps[0][0]) // axis.stride, w) for at, w in taps))
+        for taps in classes.values()
+    )
+    return Phase((phase,), tuple(passes))
+
+
+def _pitch(axis: Axis, size: int, out: int, phases: list[Phase], may_wrap: bool) -> int:
+    """The padding after one line can double as the padding before the next."""
+    pitch = -(-out // axis.input_dilation)
+    for phase in phases:
+        outputs = len(range(phase.origin[0], out, axis.input_dilation))
+        for (origin,), taps in phase.passes:
+            end = outputs + taps[-1].row
+            leading = max(-(origin // axis.stride), 0)
+            trailing_from = -((origin - size) // axis.stride)
+            pitch = max(pitch, min(end, max(end - leading, trailing_from)) if may_wrap else end)
+    return pitch
+
+
+def _combine(parts: tuple[Pass, ...], pitch: list[int], taps: list[int]) -> Pass:
+    combined = []
+    for along in itertools.product(*(part.taps for part in parts)):
+        row = weight = 0
+        for tap, length, count in zip(along, pitch, taps, strict=True):
+            row, weight = row * length + tap.row, weight * count + tap.weight
+        combined.append(Tap(row, weight))
+    return Pass(tuple(part.origin[0] for part in parts), tuple(sorted(combined)))
+
+
+def make_grid(work: Workload, halo_axes: int, folded: bool) -> Grid | None:
+    """The grid with a halo along the last `halo_axes` axes, or None if its tables are too large."""
+    axes = list(work.axes)
+    fold = axes[-1].taps if folded else 1
+    if folded:
+        axes[-1] = replace(axes[-1], taps=1)
+    taps = [axis.taps for axis in axes]
+    if math.prod(taps) > MAX_TAPS or math.prod(a.input_dilation for a in axes) > MAX_ENTRIES:
+        return None
+    by_axis = [
+        [_axis_phase(a, p, i >= len(axes) - halo_axes) for p in range(min(a.input_dilation, out))]
+        for i, (a, out) in enumerate(zip(axes, work.out_sizes, strict=True))
+    ]
+    pitch = [
+        _pitch(*along, may_wrap=not work.x_zero_by_sample)
+        for along in zip(axes, work.sizes, work.out_sizes, by_axis, strict=True)
+    ]
+    phases = [
+        Phase(
+            tuple(part.origin[0] for part in parts),
+            tuple(_combine(p, pitch, taps) for p in itertools.product(*(q.passes for q in parts))),
+        )
+        for parts in itertools.product(*by_axis)
+    ]
+    # The longest tiles start first.
+    grid = Grid(tuple(pitch), tuple(sorted(phases, key=lambda phase: -phase.tap_count)), fold)
+    near = all(abs(at) <= _MAX_ORIGIN for one in grid.passes for at in one.origin)
+    reach = max(length * a.stride * a.input_dilation for length, a in zip(pitch, axes, strict=True))
+    fits = len(grid.phases) + len(grid.passes) + 2 <= MAX_ENTRIES
+    return (
+        grid
+        if near and fits and max(reach, work.batch * math.prod(pitch)) < 2**31 - 2**16
+        else None
+    )
+
+
+def grids(work: Workload) -> list[Grid]:
+    last = work.axes[-1]
+    contiguous = last.dilation == last.input_dilation == 1 and not last.flip
+    can_fold = work.is_compact and work.groups == 1 and last.taps > 1 and contiguous
+    folds = (False, True) if can_fold else (False,)
+    made = (make_grid(work, halo, fold) for fold in folds for halo in range(len(work.axes) + 1))
+    return [grid for grid in dict.fromkeys(made) if grid is not None]

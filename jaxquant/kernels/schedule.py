@@ -1,0 +1,237 @@
+"""Every way in which a tensor-core kernel can run a contraction."""
+
+import enum
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from jaxquant.kernels.grid import Grid, grids
+from jaxquant.kernels.table import KERNELS, Kernel
+from jaxquant.kernels.workload import Workload
+from jaxquant.native import Device
+from jaxquant.packing import SLAB, STEP
+
+_CONSUMER_CHANNELS = 64
+_MAX_X_STAGES, _MAX_W_STAGES, _MAX_ROWS = 16, 32, 3072
+_RESERVED_BYTES = 1024  # of shared memory, by the system for each block
+
+
+class Loader(enum.IntEnum):
+    GATHER = 0
+    TMA = 1
+    UNALIGNED = 2
+
+
+class Weights(enum.IntEnum):
+    STREAMED = 0
+    RESIDENT = 1
+    REBUILT = 2
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _round_up(a: int, b: int) -> int:
+    return _ceil_div(a, b) * b
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A kernel's run-time settings. `common/make_plan.h` checks them and the sizes derived here."""
+
+    work: Workload
+    kernel: Kernel
+    grid: Grid
+    loader: Loader
+    weights: Weights
+    cooperative: bool  # the consumers share each tile, rather than take tiles in turn
+    split: int  # blocks of a cluster that share the sum of a tile
+    steps: int  # of 32 elements, in a stage
+    merged: int  # groups that make up a span, whose weights are then block-diagonal
+    multiprocessors: int
+    occupancy: int = 1  # blocks on a multiprocessor
+    x_stages: int = 2
+    w_stages: int = 2
+
+    @property
+    def width(self) -> int:
+        """Output channels of a tile."""
+        return _CONSUMER_CHANNELS * (self.kernel.consumers if self.cooperative else 1)
+
+    @property
+    def run(self) -> int:
+        return self.merged * self.work.group_in * self.grid.fold
+
+    @property
+    def run_blocks(self) -> int:
+        return _ceil_div(self.run, self.steps * STEP)
+
+    @property
+    def rows(self) -> int:
+        return _round_up(self.kernel.pixels + self.grid.halo, 8)
+
+    @property
+    def tile_rows(self) -> int:
+        return _ceil_div(self.work.batch * math.prod(self.grid.pitch), self.kernel.pixels)
+
+    @functools.cached_property
+    def tile_columns(self) -> int:
+        span, spans = self.merged * self.work.group_out, _ceil_div(self.work.groups, self.merged)
+        exact = spans == 1 or self.weights == Weights.REBUILT
+        slack = 0 if exact else SLAB - math.gcd(span, SLAB)
+        return spans * _ceil_div(span + slack, self.width) * len(self.grid.phases)
+
+    @property
+    def max_blocks(self) -> int:
+        return self.multiprocessors * self.occupancy
+
+    @property
+    def band(self) -> int:
+        """Tile rows that are visited before the next column."""
+        if self.weights != Weights.STREAMED:
+            return 1
+        if len(set(self.grid.tap_counts)) > 1:
+            return self.max_blocks  # each block then meets every phase, long and short
+        return 1 if self.tile_columns <= 16 else 16  # what runs at once should fit in L2
+
+    @functools.cached_property
+    def w_stage_bytes(self) -> int:
+        depth = self.steps * STEP
+        scale_rows = depth // math.gcd(self.work.scale_group or depth, depth)
+        return self.width * (
+            depth * self.kernel.bits // 8 + 4 * self.work.scale_arrays * scale_rows
+        )
+
+    @functools.cached_property
+    def x_stage_bytes(self) -> int:
+        depth_bytes = self.steps * STEP * self.work.x_bytes
+        row_bytes = min(depth_bytes, 128)
+        return depth_bytes // row_bytes * _round_up(self.rows * row_bytes, 1024)
+
+    def shared_bytes(self, x_stages: int, w_stages: int) -> int:
+        pixels, consumers = self.kernel.pixels, self.kernel.consumers
+        rings = _round_up(w_stages * self.w_stage_bytes, 1024) + x_stages * self.x_stage_bytes
+        partials = consumers * _round_up(pixels // 8, self.split) * 2048 if self.split > 1 else 0
+        staging_and_tables = _CONSUMER_CHANNELS * (pixels * self.work.out_bytes + 32) + 12 * pixels
+        return (
+            max(rings, partials) + consumers * staging_and_tables + 16 * (x_stages + w_stages + 1)
+        )
+
+    def words(self) -> tuple[int, ...]:
+        """`Schedule` of common/tiling.h, followed by the grid's tables."""
+        grid, work = self.grid, self.work
+        return (
+            *(self.loader, self.weights, self.cooperative, self.split, self.band, self.max_blocks),
+            *(self.steps, self.rows, self.x_stages, self.w_stages),
+            self.shared_bytes(self.x_stages, self.w_stages),
+            *(self.merged * work.group_in, self.merged * work.group_out, grid.fold, *grid.pitch),
+            *(len(grid.phases), len(grid.passes), sum(grid.tap_counts), *grid.words()),
+        )
+
+    @property
+    def name(self) -> str:
+        traits = {
+            self.loader.name.lower(): True,
+            "halo": self.grid.halo > 0,
+            "folded": self.grid.fold > 1,
+            self.weights.name.lower(): self.weights != Weights.STREAMED,
+            "alternating": not self.cooperative,
+            f"split{self.split}": self.split > 1,
+        }
+        return "/".join([self.kernel.name, *(trait for trait, holds in traits.items() if holds)])
+
+
+def _with_stages(schedule: Schedule, device: Device) -> Schedule | None:
+    """Fills shared memory with stages, keeping both rings equally far ahead."""
+    streamed = schedule.weights == Weights.STREAMED
+    x_stages, w_stages = 2, 2
+    if not streamed:
+        w_stages = max(max(schedule.grid.tap_counts) * schedule.run_blocks, 1)
+    for occupancy in range(schedule.kernel.blocks, 0, -1):
+        room = (device.shared_memory + _RESERVED_BYTES) // occupancy - _RESERVED_BYTES
+        if schedule.shared_bytes(x_stages, w_stages) <= room:
+            break
+    else:
+        return None
+    taps = max((len(one.taps) for one in schedule.grid.passes), default=1)
+    while True:
+        x_first = [(x_stages + 1, w_stages), (x_stages, w_stages + streamed)]
+        x_is_behind = (x_stages - 1) * taps < w_stages
+        for x, w in x_first if x_is_behind else x_first[::-1]:
+            allowed = x <= _MAX_X_STAGES and (w <= _MAX_W_STAGES or not streamed)
+            if allowed and (x, w) != (x_stages, w_stages) and schedule.shared_bytes(x, w) <= room:
+                x_stages, w_stages = x, w
+                break
+        else:
+            return replace(schedule, occupancy=occupancy, x_stages=x_stages, w_stages=w_stages)
+
+
+def kernels_for(work: Workload, arch: int) -> list[Kernel]:
+    """The kernels of the cheapest kind of sum that is exact for the operands."""
+    if not work.is_integer:
+        sums = ["plain"]
+    elif work.has_asymmetric_weights or work.x_zero_by_sample:
+        sums = ["affine"]
+    else:
+        sums = ["grouped" if work.scale_arrays else "plain", "affine"]
+    types = (arch, work.x_type, 8 if work.is_compact else work.bits)
+    matching = [k for k in KERNELS if (k.arch, k.x_type, k.bits) == types]
+    return next(filter(None, ([k for k in matching if k.sum == kind] for kind in sums)), [])
+
+
+def _merges(work: Workload) -> list[int]:
+    # An offset or a zero point would fill the zeros between the blocks.
+    if not work.is_compact or work.has_asymmetric_weights:
+        return [1]
+    widest = max(work.group_in, work.group_out)
+    counts = (min(max(channels // widest, 1), work.groups) for channels in (64, 48, 32))
+    return list(dict.fromkeys(counts))
+
+
+def _depths(work: Workload, kernel: Kernel, run: int) -> list[int]:
+    steps = min(kernel.max_steps, 1 << (_ceil_div(run, STEP) - 1).bit_length())
+    if work.is_integer and work.scale_group:  # each stage is scaled as a whole
+        steps = math.gcd(steps, work.scale_group // STEP)
+    return [steps, steps // 2] if steps > 1 else [steps]
+
+
+def _loader(work: Workload, grid: Grid, merged: int, arch: int) -> Loader:
+    span = merged * work.group_in
+    if grid.fold > 1 or math.gcd(span, work.groups * work.group_in) * work.x_bytes % 16:
+        return Loader.UNALIGNED
+    # TMA would bring the next group's channels where a step needs zeros.
+    whole_steps = work.groups == merged or span % STEP == 0
+    return Loader.TMA if arch == 90 and whole_steps and grid.is_identity(work) else Loader.GATHER
+
+
+def schedules(work: Workload, device: Device, arch: int) -> Iterator[Schedule]:
+    for kernel, grid, merged in itertools.product(
+        kernels_for(work, arch), grids(work), _merges(work)
+    ):
+        if kernel.pixels + grid.halo > _MAX_ROWS:
+            continue
+        loader = _loader(work, grid, merged, arch)
+        modes = [Weights.REBUILT] if work.is_compact else [Weights.STREAMED, Weights.RESIDENT]
+        for weights, cooperative, steps, split in itertools.product(
+            modes,
+            (True, False)[: kernel.consumers],
+            _depths(work, kernel, merged * work.group_in * grid.fold),
+            (1, 2, 4, 8) if arch == 90 and kernel.sum != "affine" else (1,),
+        ):
+            if split > 1 and not (cooperative and weights == Weights.STREAMED):
+                continue
+            draft = Schedule(
+                work, kernel, grid, loader, weights, cooperative, split, steps, merged,
+                device.multiprocessors,
+            )  # fmt: skip
+            tiles = draft.tile_rows * draft.tile_columns
+            stages = draft.run_blocks * len(grid.phases[0].passes)
+            if split > 1 and (
+                split > stages or tiles * split > 2 * draft.max_blocks * kernel.blocks
+            ):
+                continue
+            if tiles * split < 2**29 and (schedule := _with_stages(draft, device)):
+                yield schedule
