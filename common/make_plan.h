@@ -27,7 +27,8 @@ class PlanBuilder {
     check_operands();
     read_tables(words + kHeader, count - kHeader);
     count_tiles();
-    choose_store_unit();
+    check_sharing();
+    plan_epilogue();
     lay_out_shared_memory();
   }
 
@@ -45,9 +46,9 @@ class PlanBuilder {
             "the schedule's sizes are out of range");
     require(
         s_.split == 1 || ((s_.split == 2 || s_.split == 4 || s_.split == 8) && kernel_.arch >= 90 &&
-                          kernel_.sum != Sum::kAffine && plan_.streamed() && s_.cooperative),
+                          kernel_.sum != Sum::kAffine && plan_.streamed() && plan_.cooperative()),
         "this schedule cannot split the sum ", s_.split, " ways");
-    require(s_.cooperative || kernel_.consumers == 2, "it takes two warpgroups to alternate");
+    require(plan_.cooperative() || kernel_.consumers == 2, "it takes two warpgroups to alternate");
     require(plan_.streamed() || s_.band == 1, "resident weights take bands of one tile");
   }
 
@@ -60,14 +61,20 @@ class PlanBuilder {
                 s_.span_in == merged * p_.group_in && s_.span_in > 0 &&
                 (merged == 1 || plan_.rebuilt()),
             "a span must be whole groups");
-    require(s_.fold == 1 || (plan_.rebuilt() && s_.loader == Loader::kUnaligned &&
-                             s_.fold == p_.axes[kAxes - 1].taps && p_.group_in == p_.in_channels),
+    const bool windows = s_.loader == Loader::kWindow;
+    require((s_.fold == 1 && !windows) ||
+                (plan_.rebuilt() && (windows || s_.loader == Loader::kUnaligned) &&
+                 s_.fold == p_.axes[kAxes - 1].taps && p_.group_in == p_.in_channels),
             "these taps cannot be folded");
-    const int size = size_of(p_.x_type);
-    const auto address = reinterpret_cast<uintptr_t>(p_.x);
-    require(s_.loader == Loader::kUnaligned ||
-                (address | p_.in_channels * size | s_.span_in * size) % 16 == 0,
-            "the loader needs rows of x that are aligned to 16 bytes");
+    require(s_.interleave == 1 || (windows && s_.interleave > 1), "only windows are interleaved");
+    const int64_t size = size_of(p_.x_type), pixel_bytes = p_.in_channels * size;
+    const Axis& last = p_.axes[kAxes - 1];
+    const int64_t strides =
+        windows ? last.in * pixel_bytes | s_.interleave * last.stride * pixel_bytes | s_.run * size
+                : pixel_bytes | s_.span_in * size;
+    require(
+        s_.loader == Loader::kUnaligned || (reinterpret_cast<uintptr_t>(p_.x) | strides) % 16 == 0,
+        "the loader needs rows of x that are aligned to 16 bytes");
     require(s_.loader != Loader::kTma || (kernel_.arch >= 90 && s_.rows == kernel_.pixels),
             "the TMA loader takes whole tiles on Hopper");
     require(reinterpret_cast<uintptr_t>(p_.weights.data) % 16 == 0, "the weights are misaligned");
@@ -94,23 +101,37 @@ class PlanBuilder {
       entry.first = words[3];
     }
     for (int i = 0; i < s_.taps; ++i, words += 2) {
-      require(words[0] >= 0 && words[0] < least(p_.taps() / s_.fold, 1 << 16) && words[1] >= 0 &&
+      require(words[0] >= 0 && words[0] < least(p_.taps() / s_.fold, 1 << 15) && words[1] >= 0 &&
                   words[1] <= s_.rows - kernel_.pixels,
               "tap ", i, " is out of range");
-      plan_.taps[i] = {static_cast<uint16_t>(words[1]), static_cast<uint16_t>(words[0])};
+      plan_.taps[i].weight = words[0];
+      plan_.taps[i].row = words[1];
     }
+    for (int pass = 1; pass <= s_.passes; ++pass)
+      plan_.taps[plan_.pass(pass).first - 1].ends_pass = 1;
   }
 
   void count_tiles() {
     plan_.pixels = kernel_.pixels;
-    plan_.width = kConsumerChannels * (s_.cooperative ? kernel_.consumers : 1);
-    plan_.run = s_.span_in * s_.fold;
-    plan_.run_blocks = ceil_div(plan_.run, plan_.depth());
+    plan_.width = kConsumerChannels * (plan_.cooperative() ? kernel_.consumers : 1);
+    plan_.window_mask = s_.loader == Loader::kWindow ? 16 / size_of(p_.x_type) - 1 : 0;
+    for (int phase = 0; phase < s_.phases; ++phase) {
+      const int needed = s_.span_in * s_.fold + plan_.window_lead(phase);
+      require(plan_.window_mask ? s_.run >= needed : s_.run == needed,
+              "the run has the wrong length");
+    }
+    plan_.run_blocks = ceil_div(s_.run, plan_.depth());
+    plan_.split_shift = __builtin_ctz(s_.split);
+    plan_.in_order = true;
     int64_t positions = p_.batch;
     for (int axis = 0; axis < kAxes; ++axis) {
-      require(s_.pitch[axis] >= ceil_div(p_.axes[axis].out, p_.axes[axis].input_dilation),
+      const int interleave = axis == kAxes - 1 ? s_.interleave : 1;
+      plan_.in_step[axis] = p_.axes[axis].stride * interleave;
+      plan_.out_step[axis] = p_.axes[axis].input_dilation * interleave;
+      require(s_.pitch[axis] >= ceil_div(p_.axes[axis].out, plan_.out_step[axis]),
               "the grid does not cover the output");
       plan_.pitch[axis] = Divisor(s_.pitch[axis]);
+      plan_.in_order &= s_.pitch[axis] == p_.axes[axis].out && plan_.out_step[axis] == 1;
       positions *= s_.pitch[axis];
       require(positions <= INT32_MAX - 2 * s_.rows, "too many positions");
     }
@@ -121,6 +142,7 @@ class PlanBuilder {
     const int64_t columns = int64_t{spans} * span_blocks * s_.phases;
     const int rows = ceil_div<int>(positions, kernel_.pixels);
     require(columns * most(rows, s_.band) * s_.split <= INT32_MAX / 2, "too many tiles");
+    plan_.positions = positions;
     plan_.tiles = columns * rows;
     plan_.full_bands = rows / s_.band;
     plan_.band_tiles = Divisor(columns * s_.band);
@@ -141,13 +163,28 @@ class PlanBuilder {
       // Each block stays in one column of tiles.
       plan_.blocks = least(rows, most(s_.max_blocks / columns, 1)) * columns;
       for (int phase = 0; phase < s_.phases; ++phase) {
-        require(Walk(plan_, {0, phase}, 0).taps(plan_) * plan_.run_blocks <= s_.w_stages,
+        require(Walk(plan_, {0, phase}, 0).chunks <= s_.w_stages,
                 "the resident weights do not fit their stages");
       }
     }
   }
 
-  void choose_store_unit() {
+  // A consumer skips the other's stages by assuming that they are as many as its own. Without
+  // turns it could lap the other, unless each stage always serves the same consumer.
+  void check_sharing() const {
+    if (plan_.cooperative()) return;
+    const Walk first(plan_, {0, 0}, 0);
+    for (int phase = 0; phase < s_.phases; ++phase) {
+      const Walk walk(plan_, {0, phase}, 0);
+      require(!plan_.streamed() || (walk.stages == first.stages && walk.chunks == first.chunks),
+              "consumers cannot alternate over unequal phases");
+      require(s_.sharing == Sharing::kInTurn ||
+                  (!plan_.streamed() && s_.x_stages % most(2 * walk.stages, 1) == 0),
+              "independent consumers need stages of their own");
+    }
+  }
+
+  void plan_epilogue() {
     const Epilogue& e = p_.epilogue;
     const bool like_output = !e.residual || e.residual_type == e.out_type ||
                              (is_code(e.residual_type) && is_code(e.out_type));
@@ -159,6 +196,18 @@ class PlanBuilder {
                            reinterpret_cast<uintptr_t>(e.residual) | p_.out_channels * size |
                            s_.span_out * size | 16;
     plan_.store_unit = like_output && !by_sample ? bits & -bits : 0;
+    plan_.staged_size = plan_.store_unit == 16 ? size : 0;
+    if (plan_.store_unit == 8) plan_.store_unit = 4;
+
+    // A code needs NaN mapped to the zero point, and a stranger's must not spread.
+    const bool x_by_sample = p_.x_encoding.scales.sample_stride;
+    plan_.watches_nan = is_float(p_.x_type) ? is_code(e.out_type) || plan_.has_strangers()
+                                            : is_code(e.out_type) && x_by_sample;
+    plan_.route = Route::kPasses;
+    if (e.activation.kind != ActivationKind::kClamp || x_by_sample) return;
+    if (is_code(e.out_type)) plan_.route = Route::kClampedCodes;
+    if (e.out_type == (p_.x_type == DType::kF16 ? DType::kF16 : DType::kBF16))
+      plan_.route = Route::kClampedHalves;
   }
 
   void lay_out_shared_memory() {
@@ -169,6 +218,11 @@ class PlanBuilder {
             p_.group_size, " do not suit stages of ", plan_.depth());
     plan_.scale_step_shift = __builtin_ctz(scale_depth / kStep);
     const int arrays = p_.w_unit ? 1 + (p_.w_zero != nullptr) + (p_.w_offset != nullptr) : 0;
+    const uintptr_t alignment = reinterpret_cast<uintptr_t>(p_.w_scale) |
+                                reinterpret_cast<uintptr_t>(p_.w_zero) |
+                                reinterpret_cast<uintptr_t>(p_.w_offset) | p_.out_channels * 4u;
+    plan_.scales_by_tma = kernel_.arch >= 90 && arrays && alignment % 16 == 0 && !plan_.rebuilt() &&
+                          (scale_depth == plan_.depth() || scale_depth == p_.group_size);
     m.slab_bytes = s_.steps * step_bytes(kernel_.bits);
     m.scale_rows = arrays ? plan_.depth() / scale_depth : 0;
     m.scale_array_bytes = m.scale_rows * plan_.width * 4;
@@ -177,11 +231,6 @@ class PlanBuilder {
 
     const int depth_bytes = plan_.depth() * size_of(p_.x_type);
     m.row_bytes = least(depth_bytes, 128);
-    m.descriptor_high = (m.row_bytes == 128  ? 1u
-                         : m.row_bytes == 64 ? 2u
-                                             : 3u)
-                            << 30 |
-                        m.row_bytes / 2;
     m.plane_bytes = round_up(s_.rows * m.row_bytes, 1024);
     m.x_stage_bytes = depth_bytes / m.row_bytes * m.plane_bytes;
     const int rings = round_up(m.x_ring + int64_t{s_.x_stages} * m.x_stage_bytes, 1024);

@@ -51,19 +51,26 @@ struct KernelShape {
   int32_t pixels, consumers, max_steps;
 };
 
-enum class Loader : int32_t { kGather, kTma, kUnaligned };
+enum class Loader : int32_t { kGather, kTma, kUnaligned, kWindow };
 
 // Resident weights are loaded once for all of a block's tiles. Rebuilt ones are resident too, and
 // are spread out element by element from the compact packed form.
 enum class WeightMode : int32_t { kStreamed, kResident, kRebuilt };
 
+// Two consumers share each tile, or take alternate tiles: in turn, or each at its own pace.
+enum class Sharing : int32_t { kCooperative, kInTurn, kIndependent };
+
+// Which of the epilogue's routines serves the output; see cuda/core/convert.cuh.
+enum class Route : int32_t { kClampedCodes, kClampedHalves, kPasses };
+
 // Mirrors `jaxquant.kernels.schedule.Schedule`, which documents the fields.
 struct Schedule {
   Loader loader;
   WeightMode weight_mode;
-  int32_t cooperative, split, band, max_blocks;
+  Sharing sharing;
+  int32_t split, band, max_blocks;
   int32_t steps, rows, x_stages, w_stages, shared_bytes;
-  int32_t span_in, span_out, fold;
+  int32_t span_in, span_out, fold, interleave, run;
   int32_t pitch[kAxes];
   int32_t phases, passes, taps;
 };
@@ -75,15 +82,14 @@ struct alignas(8) Entry {
   uint16_t first;
 };
 
-struct alignas(4) Tap {
-  uint16_t row, weight;
+struct Tap {
+  uint32_t weight : 15, ends_pass : 1, row : 16;
 };
 
 // Byte offsets and sizes in shared memory. The weights' ring starts at 0.
 struct SharedLayout {
   int32_t slab_bytes, scale_rows, scale_array_bytes, w_stage_bytes;
   int32_t x_ring, row_bytes, plane_bytes, x_stage_bytes;
-  uint32_t descriptor_high;  // wgmma's swizzle mode and distance between groups of eight rows
   int32_t staging, staging_bytes, tables, tables_bytes, barriers, total;
 };
 
@@ -107,28 +113,39 @@ struct RowSource {
 };
 
 struct Plan {
-  static constexpr int kMaxEntries = 272, kMaxTaps = 256;
+  static constexpr int kMaxEntries = 200, kMaxTaps = 256;
 
   Problem problem;
   Schedule schedule;
   SharedLayout shared;
   Divisor pitch[kAxes];
+  int32_t in_step[kAxes], out_step[kAxes];  // pixels from one position to the next
   Divisor band_tiles, band, last_band, phases, span_blocks, group_size, group_out, rebuilt_length;
   Divisor x_stages, w_stages;
-  int32_t tiles, blocks, full_bands;
+  int32_t positions, tiles, blocks, full_bands, split_shift;
+  int32_t in_order;  // positions are output pixels
+  int32_t scales_by_tma;
+  int32_t window_mask;       // elements in 16 bytes less one for the window loader, and otherwise 0
   int32_t pixels, width;     // of a tile
-  int32_t run, run_blocks;   // elements that one tap sums over, and the stages that they take
+  int32_t run_blocks;        // stages that the run takes
   int32_t scale_step_shift;  // a row of weight scales serves 2^this steps
   int32_t store_unit;        // bytes of output that can be moved at once, or 0 for no staging
+  int32_t staged_size;       // of an output element if that unit is 16 bytes, or else 0
+  int32_t watches_nan;
+  Route route;
   Entry entries[kMaxEntries];
   Tap taps[kMaxTaps];
 
   JQ_INLINE const Entry& phase(int index) const { return entries[index]; }
   JQ_INLINE const Entry& pass(int index) const { return entries[schedule.phases + 1 + index]; }
   JQ_INLINE int depth() const { return schedule.steps * kStep; }
+  JQ_INLINE bool cooperative() const { return schedule.sharing == Sharing::kCooperative; }
   JQ_INLINE bool rebuilt() const { return schedule.weight_mode == WeightMode::kRebuilt; }
   JQ_INLINE bool streamed() const { return schedule.weight_mode == WeightMode::kStreamed; }
-  JQ_INLINE bool merges_groups() const { return schedule.span_out > problem.group_out; }
+  // Whether zero weights meet real values that are not the output's own.
+  JQ_INLINE bool has_strangers() const {
+    return schedule.span_out > problem.group_out || window_mask;
+  }
 
   // Tiles run down a band of positions, then across phases and channels, then to the next band.
   JQ_INLINE Tile tile(int index) const {
@@ -159,7 +176,7 @@ struct Plan {
     uint32_t pixel = p.sample;
     for (int axis = 0; axis < kAxes; ++axis) {
       const Axis& a = problem.axes[axis];
-      const int at = p.at[axis] * a.input_dilation + phase.origin[axis];
+      const int at = p.at[axis] * out_step[axis] + phase.origin[axis];
       inside &= at < a.out;
       pixel = pixel * a.out + at;
     }
@@ -172,29 +189,49 @@ struct Plan {
     uint32_t pixel = p.sample;
     for (int axis = 0; axis < kAxes; ++axis) {
       const Axis& a = problem.axes[axis];
-      const uint32_t at = p.at[axis] * a.stride + pass.origin[axis];
+      const uint32_t at = p.at[axis] * in_step[axis] + pass.origin[axis];
       inside &= at < static_cast<uint32_t>(a.in);
       pixel = pixel * a.in + at;
     }
     return inside ? static_cast<int>(pixel) : -1;
   }
 
+  // Moves a point to the start of its line, and returns where along the line it was.
+  JQ_INLINE int leave_last_axis(GridPoint& p, Entry& pass) const {
+    const int x = p.at[kAxes - 1] * in_step[kAxes - 1] + pass.origin[kAxes - 1];
+    p.at[kAxes - 1] = pass.origin[kAxes - 1] = 0;
+    return x;
+  }
+
+  JQ_INLINE int real_sample(const GridPoint& p) const {
+    return least(p.sample, static_cast<int>(problem.batch) - 1);
+  }
+
   // As `input_pixel`, for rows that may hold `fold` neighbouring pixels.
   JQ_INLINE RowSource row_source(GridPoint p, Entry pass, const Tile& t) const {
-    const Axis& last = problem.axes[kAxes - 1];
-    const int x = p.at[kAxes - 1] * last.stride + pass.origin[kAxes - 1];
-    p.at[kAxes - 1] = pass.origin[kAxes - 1] = 0;
-    const int line = input_pixel(p, pass);
+    const int x = leave_last_axis(p, pass), line = input_pixel(p, pass);
     const int channels = least(schedule.span_in, problem.in_channels - t.x_channel);
     const int lo = least(most(-x, 0), schedule.fold);
-    const int hi = line < 0 ? 0 : least(most(last.in - x, 0), schedule.fold);
-    return {(int64_t{line} + x) * problem.in_channels + t.x_channel,
-            least(p.sample, static_cast<int>(problem.batch) - 1), lo * channels, hi * channels};
+    const int hi = line < 0 ? 0 : least(most(problem.axes[kAxes - 1].in - x, 0), schedule.fold);
+    return {(int64_t{line} + x) * problem.in_channels + t.x_channel, real_sample(p), lo * channels,
+            hi * channels};
+  }
+
+  // As `row_source`, but from the 16-byte boundary before the first pixel, `window_lead` earlier.
+  JQ_INLINE RowSource window_source(GridPoint p, Entry pass) const {
+    const int start = leave_last_axis(p, pass) * problem.in_channels & ~window_mask;
+    const int line = input_pixel(p, pass);
+    const int hi = line < 0 ? -start : problem.axes[kAxes - 1].in * problem.in_channels - start;
+    return {int64_t{line} * problem.in_channels + start, real_sample(p), -start, hi};
+  }
+
+  JQ_INLINE int window_lead(int phase_index) const {
+    return pass(phase(phase_index).first).origin[kAxes - 1] * problem.in_channels & window_mask;
   }
 
   // Where along the run a channel's rebuilt weights start; they are `fold * group_in` long.
   JQ_INLINE int rebuilt_start(const Tile& t, int channel) const {
-    return group_out.divide(channel - t.channel_begin) * problem.group_in;
+    return group_out.divide(channel - t.channel_begin) * problem.group_in + window_lead(t.phase);
   }
 
   JQ_INLINE int rebuilt_code(int channel, int tap, int element) const {
@@ -203,38 +240,53 @@ struct Plan {
   }
 };
 
-// The stages of x that one block of a cluster sums over: all passes of each part of the run.
+// One block's share of a tile's sum, which runs over all passes of each part of the run. It can be
+// followed by stages of x, with `next_stage`, or by chunks, which are single taps of those stages.
 struct Walk {
-  int32_t first_pass, end_pass;
-  int32_t run_block, pass, left;
+  int32_t first_pass, end_pass, first_tap, end_tap;
+  int32_t run_block = 0, pass, tap, stages, chunks;
 
   JQ_INLINE Walk(const Plan& plan, const Tile& tile, int rank)
       : first_pass(plan.phase(tile.phase).first),
         end_pass(plan.phase(tile.phase + 1).first),
-        run_block(0),
+        first_tap(plan.pass(first_pass).first),
+        end_tap(plan.pass(end_pass).first),
         pass(first_pass),
-        left(plan.run_blocks * (end_pass - first_pass)) {
-    if (plan.schedule.split == 1 || left == 0) return;
-    const uint32_t split = plan.schedule.split, passes = end_pass - first_pass;
-    const uint32_t begin = left * rank / split;
-    left = left * (rank + 1) / split - begin;
+        tap(first_tap),
+        stages(plan.run_blocks * (end_pass - first_pass)),
+        chunks(plan.run_blocks * taps()) {
+    if (plan.split_shift == 0) return;
+    const uint32_t passes = end_pass - first_pass;
+    const uint32_t begin = stages * rank >> plan.split_shift;
+    const uint32_t end = stages * (rank + 1) >> plan.split_shift;
+    stages = end - begin;
+    run_block = begin;
+    chunks = stages * taps();
+    if (passes <= 1) return;
     run_block = begin / passes;
     pass += begin % passes;
+    tap = plan.pass(pass).first;
+    chunks = (end / passes - run_block) * taps() + plan.pass(first_pass + end % passes).first - tap;
   }
 
-  JQ_INLINE void next() {
-    --left;
+  JQ_INLINE int taps() const { return end_tap - first_tap; }
+
+  JQ_INLINE void next_stage() {
+    --stages;
     if (++pass == end_pass) pass = first_pass, ++run_block;
   }
 
-  // Elements of the run in this stage, and the steps that hold them.
-  JQ_INLINE int elements(const Plan& plan) const {
-    return least(plan.run - run_block * plan.depth(), plan.depth());
+  JQ_INLINE void next_chunk() {
+    --chunks;
+    const bool wraps = ++tap == end_tap;
+    tap = wraps ? first_tap : tap;
+    run_block += wraps;
   }
-  JQ_INLINE int steps(const Plan& plan) const { return (elements(plan) + kStep - 1) >> 5; }
 
-  JQ_INLINE int first_tap(const Plan& plan) const { return plan.pass(first_pass).first; }
-  JQ_INLINE int taps(const Plan& plan) const { return plan.pass(end_pass).first - first_tap(plan); }
+  // Elements of the run in this stage; zeros follow them.
+  JQ_INLINE int elements(const Plan& plan) const {
+    return least(plan.schedule.run - run_block * plan.depth(), plan.depth());
+  }
 };
 
 }  // namespace jq

@@ -21,7 +21,9 @@ SHAPES = {
     "1d": ("conv", (2, 300, 96), (7, 96, 32), {"dilation": 3}),
     "3d": ("conv", (2, 5, 6, 7, 32), (3, 2, 3, 32, 40), {"strides": (1, 2, 1)}),
     "odd_channels": ("conv", (2, 9, 11, 35), (3, 3, 35, 33), {}),
-    "stem": ("conv", (2, 30, 34, 3), (7, 7, 3, 64), {"strides": 2}),
+    "stem": ("conv", (2, 30, 48, 3), (7, 7, 3, 64), {"strides": 2}),
+    "stem_odd": ("conv", (2, 11, 35, 3), (3, 3, 3, 20), {}),
+    "gray_1d": ("conv", (3, 400, 1), (40, 1, 72), {"strides": 5, "padding": 7}),
     "grouped": ("conv", (2, 9, 9, 96), (3, 3, 32, 120), {"groups": 3}),
     "small_groups": ("conv", (2, 9, 10, 80), (3, 3, 8, 40), {"groups": 10}),
     "depthwise": ("conv", (2, 12, 9, 144), (3, 3, 1, 144), {"groups": 144}),
@@ -40,8 +42,8 @@ SHAPES = {
 def traits(schedule):
     """What sets a schedule apart; a sample should show each at least once."""
     s = schedule
-    settings = (s.loader, s.weights, s.cooperative, s.split, s.merged, s.grid, s.steps, s.kernel)
-    return {*enumerate(settings), (s.weights, s.cooperative, s.kernel.consumers)}
+    settings = (s.loader, s.weights, s.sharing, s.split, s.merged, s.grid, s.steps, s.kernel)
+    return {*enumerate(settings), (s.weights, s.sharing, s.kernel.consumers)}
 
 
 def varied_schedules(work, device, arch, seed=0):

@@ -129,12 +129,12 @@ class TestForced:
     def test_input_encoding_by_channel(self, shape, arch):
         check(make_case(shape, {"x_encoding": SHAPES[shape][1][-1:]}), arch)
 
-    @pytest.mark.parametrize("shape", ["depthwise", "small_groups", "grouped"])
-    def test_infinity_stays_in_its_group(self, shape, arch):
+    @pytest.mark.parametrize("shape", ["depthwise", "small_groups", "grouped", "stem"])
+    def test_infinity_reaches_only_its_own_outputs(self, shape, arch):
         _, x_shape, w_shape, geometry = SHAPES[shape]
         rng = np.random.default_rng(0)
         x = rng.normal(size=x_shape).astype(BF16)
-        x[0, 3, 4, 5] = np.inf
+        x[0, 3, 4, 2] = np.inf
         w, values = random_weights(rng, w_shape)
         with np.errstate(invalid="ignore"):
             expected = oracle.conv(np.float64(x), values, **geometry)

@@ -52,40 +52,40 @@ JQ_DEVICE void reduce_split(const Block& block, int consumer, int thread,
 template <typename Kernel>
 JQ_DEVICE void consume(const Block& block, int warp) {
   const Plan& plan = block.plan;
-  const int consumer = Kernel::kConsumers == 1 ? 0 : warp / 4, thread = warp % 4 * 32 + block.lane;
-  const bool alternates = Kernel::kConsumers == 2 && !plan.schedule.cooperative;
-  if constexpr (Kernel::kBits == 8) {
-    if (plan.rebuilt())
-      rebuild_weights<Kernel::kConsumers * kWarpgroup>(block, warp * 32 + block.lane);
+  const int consumer = Kernel::kConsumers == 1 ? 0 : warp >> 2;
+  const int thread = (warp & 3) * 32 + block.lane;
+  const bool alternates = Kernel::kConsumers == 2 && !plan.cooperative();
+  const bool in_turn = alternates && plan.schedule.sharing == Sharing::kInTurn;
+  if (Kernel::kBits == 8 && plan.rebuilt()) {
+    rebuild_weights<Kernel::kConsumers * kWarpgroup>(block, warp * 32 + block.lane);
   }
   const Tables tables(block, consumer);
   TileEpilogue<Kernel> epilogue(block, tables, consumer, thread);
   Ring x_ring = block.x_ring(), w_ring = block.w_ring();
-  int turn = 0;
-  for (int index = block.first_tile(); index < plan.tiles; index += block.tile_stride(), ++turn) {
+  const int first = block.first_tile() + (alternates ? consumer * block.tile_stride() : 0);
+#pragma unroll 1
+  for (int index = first; index < plan.tiles; index += block.tile_stride() << alternates) {
     const Tile tile = plan.tile(index);
-    if (alternates && turn % 2 != consumer) {
-      const Walk walk(plan, tile, 0);
-      x_ring.skip(walk.left);
-      w_ring.skip(walk.taps(plan) * plan.run_blocks);
-      continue;
-    }
+    const Walk walk(plan, tile, block.rank());
+    const bool follows_other = alternates && index >= block.tile_stride();
+    x_ring.skip(follows_other ? walk.stages : 0);
+    w_ring.skip(follows_other ? walk.chunks : 0);
     uint32_t sums[Kernel::kPixels / 2];
-    Mainloop<Kernel> mainloop(block, tables, tile, alternates ? warp % 4 : warp, x_ring, w_ring,
-                              sums);
-    epilogue.prepare(tile, turn <= alternates);
+    Mainloop<Kernel> mainloop(block, tables, tile, walk, alternates ? warp & 3 : warp, x_ring,
+                              w_ring, sums);
+    epilogue.prepare(tile);
     __syncwarp();
     // Taking turns keeps one warpgroup on the tensor cores while the other is in its epilogue.
-    if (alternates && turn > 0) ptx::named_sync(kTurnBarrier + consumer, 2 * kWarpgroup);
-    mainloop.run([&] {
-      if (alternates && index + block.tile_stride() < plan.tiles) {
-        ptx::named_arrive(kTurnBarrier + 1 - consumer, 2 * kWarpgroup);
-      }
-    });
+    if (in_turn && follows_other) ptx::named_sync(kTurnBarrier + consumer, 2 * kWarpgroup);
+    const bool hands_over = in_turn && index + block.tile_stride() < plan.tiles;
+    Corrections corrections = mainloop.run(hands_over ? kTurnBarrier + 1 - consumer : 0);
     if constexpr (ptx::kHopper && Kernel::kSum != Sum::kAffine) {
-      if (plan.schedule.split > 1) reduce_split<Kernel>(block, consumer, ptx::opaque(thread), sums);
+      if (plan.split_shift) {
+        if constexpr (Kernel::kIntegerSums) corrections.apply(sums);
+        reduce_split<Kernel>(block, consumer, ptx::opaque(thread), sums);
+      }
     }
-    epilogue.finish(sums);
+    epilogue.finish(sums, corrections);
     __syncwarp();
   }
 }
@@ -98,11 +98,12 @@ JQ_DEVICE void contract(const Launch& launch) {
   // The shuffle tells the compiler that this is uniform.
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0) - Kernel::kConsumers * 4;
   if constexpr (ptx::kHopper) {
-    if (warp == 0 && launch.plan.schedule.loader == Loader::kTma && ptx::elect_one()) {
-      ptx::prefetch_tensor_map(&launch.x_map);
-    }
+    const Plan& plan = launch.plan;
+    if (warp == 0 && plan.schedule.loader == Loader::kTma) ptx::prefetch_tensor_map(&launch.maps.x);
+    if (warp == 1 && !plan.rebuilt()) ptx::prefetch_tensor_map(&launch.maps.codes);
+    if (warp == 2 && plan.scales_by_tma) ptx::prefetch_tensor_map(launch.maps.scales);
   }
-  block.init_barriers();
+  block.init_barriers<Kernel::kConsumers * 4 + 4>(warp + Kernel::kConsumers * 4);
   constexpr int kWarpgroups = Kernel::kConsumers + 1;
   constexpr int kProducerRegisters = Kernel::kBlocks > 2 ? 64 : 72;
   constexpr int kAtLaunch = 512 / (kWarpgroups * Kernel::kBlocks) / 8 * 8;
@@ -111,9 +112,9 @@ JQ_DEVICE void contract(const Launch& launch) {
   if (warp >= 0) {
     if constexpr (ptx::kHopper) ptx::give_up_registers<kProducerRegisters>();
     if (warp == kLoaderWarps) {
-      load_weights<Kernel::kBits>(block);
+      load_weights<Kernel::kBits>(block, launch.maps);
     } else {
-      XLoader<Kernel::kType>(block, warp).run(&launch.x_map);
+      XLoader<Kernel>(block, warp).run(&launch.maps.x);
     }
   } else {
     if constexpr (ptx::kHopper) ptx::claim_registers<kConsumerRegisters>();

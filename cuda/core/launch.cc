@@ -27,25 +27,59 @@ PFN_cuTensorMapEncodeTiled_v12000 tensor_map_encoder() {
   return encoder;
 }
 
-void describe_x(Launch& launch) {
-  const Problem& p = launch.plan.problem;
-  const cuuint32_t size = size_of(p.x_type), row_bytes = launch.plan.shared.row_bytes;
-  const cuuint64_t shape[] = {static_cast<cuuint64_t>(p.in_channels),
-                              static_cast<cuuint64_t>(p.in_pixels())};
-  const cuuint64_t stride = shape[0] * size;
-  const cuuint32_t box[] = {row_bytes / size, static_cast<cuuint32_t>(launch.plan.pixels)};
-  const cuuint32_t steps[] = {1, 1};
+struct Dimension {
+  int64_t size, stride_bytes, box;
+};
+
+// Dimensions are listed innermost first.
+void encode(CUtensorMap& map, const void* data, CUtensorMapDataType type,
+            std::initializer_list<Dimension> dimensions,
+            CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_NONE) {
+  cuuint64_t shape[4], strides[4];
+  cuuint32_t box[4], rank = 0;
+  const cuuint32_t steps[4] = {1, 1, 1, 1};
+  for (const Dimension& dimension : dimensions) {
+    shape[rank] = dimension.size, strides[rank] = dimension.stride_bytes,
+    box[rank++] = dimension.box;
+  }
+  const CUresult status =
+      tensor_map_encoder()(&map, type, rank, const_cast<void*>(data), shape, strides + 1, box,
+                           steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                           CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  require(status == CUDA_SUCCESS, "cuTensorMapEncodeTiled failed with error ", status);
+}
+
+void describe_x(CUtensorMap& map, const Plan& plan) {
+  const Problem& p = plan.problem;
+  const int64_t size = size_of(p.x_type), row_bytes = plan.shared.row_bytes;
   const auto type = size == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                     : size == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                                 : CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
   const auto swizzle = row_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                        : row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                          : CU_TENSOR_MAP_SWIZZLE_32B;
-  const CUresult status =
-      tensor_map_encoder()(&launch.x_map, type, 2, const_cast<void*>(p.x), shape, &stride, box,
-                           steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                           CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  require(status == CUDA_SUCCESS, "cuTensorMapEncodeTiled failed with error ", status);
+  encode(
+      map, p.x, type,
+      {{p.in_channels, size, row_bytes / size}, {p.in_pixels(), p.in_channels * size, plan.pixels}},
+      swizzle);
+}
+
+void describe_weights(TensorMaps& maps, const Plan& plan) {
+  const Problem& p = plan.problem;
+  const int64_t step = step_bytes(p.weights.bits), steps = p.weights.tap_pitch / kStep;
+  encode(maps.codes, p.weights.data, CU_TENSOR_MAP_DATA_TYPE_UINT32,
+         {{step / 4, 4, step / 4},
+          {steps, step, plan.schedule.steps},
+          {p.taps(), steps * step, 1},
+          {ceil_div(p.out_channels, kSlab), p.weights.slab_bytes, plan.width / kSlab}});
+  if (!plan.scales_by_tma) return;
+  CUtensorMap* map = maps.scales;
+  for (const void* array : std::initializer_list<const void*>{p.w_scale, p.w_zero, p.w_offset}) {
+    if (!array) continue;
+    encode(*map++, array, CU_TENSOR_MAP_DATA_TYPE_UINT32,
+           {{p.out_channels, 4, plan.width},
+            {p.scale_groups, p.out_channels * int64_t{4}, plan.shared.scale_rows}});
+  }
 }
 
 }  // namespace
@@ -62,7 +96,8 @@ void launch_core(std::string_view name, const Problem& problem, const int32_t* s
   Launch launch{};
   PlanBuilder(launch.plan, problem, kernel.shape).build(schedule, words);
   const Plan& plan = launch.plan;
-  if (plan.schedule.loader == Loader::kTma) describe_x(launch);
+  if (plan.schedule.loader == Loader::kTma) describe_x(launch.maps.x, plan);
+  if (kernel.shape.arch >= 90 && !plan.rebuilt()) describe_weights(launch.maps, plan);
   kernel.allow_shared_memory();
 
   cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};

@@ -10,8 +10,13 @@
 
 namespace jq {
 
+struct TensorMaps {
+  CUtensorMap x, codes;
+  CUtensorMap scales[3];  // then zero points and offsets, as far as there are any
+};
+
 struct Launch {
-  CUtensorMap x_map;
+  TensorMaps maps;
   Plan plan;
 };
 

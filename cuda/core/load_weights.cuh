@@ -2,6 +2,7 @@
 // zero points and of offsets, as far as the weights have them.
 #pragma once
 
+#include "cuda/core/launch.h"
 #include "cuda/core/pipeline.cuh"
 
 namespace jq {
@@ -30,55 +31,90 @@ JQ_DEVICE void copy_scale_rows(const Block& block, const Tile& tile, const Walk&
   }
 }
 
-template <int kBits>
-JQ_DEVICE void load_weights(const Block& block) {
+// Calls `load(tile, walk, stage, its barrier)` for each chunk that is not resident yet.
+template <typename Load>
+JQ_DEVICE void for_each_chunk(const Block& block, Load load) {
   const Plan& plan = block.plan;
-  const PackedWeights& weights = plan.problem.weights;
   Ring ring = block.w_ring();
+#pragma unroll 1
   for (int index = block.first_tile(); index < plan.tiles; index += block.tile_stride()) {
     const Tile tile = plan.tile(index);
-    const int channels = least(tile.channel_end - tile.channel, plan.width);
-    const int slabs = plan.rebuilt() ? 0 : most(channels + kSlab - 1, 0) / kSlab;
-    const uint8_t* first_slab = weights.data + tile.channel / kSlab * weights.slab_bytes;
-    for (Walk walk(plan, tile, block.rank()); walk.left > 0; walk.next()) {
-      const int bytes = walk.steps(plan) * step_bytes(kBits);
-      const int end = plan.pass(walk.pass + 1).first;
 #pragma unroll 1
-      for (int tap = plan.pass(walk.pass).first; tap < end; ++tap, ring.advance()) {
-        const int64_t k =
-            int64_t{plan.taps[tap].weight} * weights.tap_pitch + walk.run_block * plan.depth();
-        const uint8_t* from = first_slab + k * (kSlab * kBits / 8);
-        const uint32_t stage = block.w_stage(ring);
-        ring.wait_until_empty();
-        if (plan.shared.scale_rows) {
-          copy_scale_rows(block, tile, walk, stage + plan.width / kSlab * plan.shared.slab_bytes);
-        }
-        if constexpr (ptx::kHopper) {
-          if (plan.shared.scale_rows) ptx::barrier_track_copies(ring.full());
-          __syncwarp();
-          if (ptx::elect_one()) {
-            ptx::barrier_expect(ring.full(), slabs * bytes);
-#pragma unroll 4
-            for (int slab = 0; slab < slabs; ++slab) {
-              ptx::copy_bulk(stage + slab * plan.shared.slab_bytes,
-                             from + slab * weights.slab_bytes, bytes, ring.full());
-            }
-          }
-        } else {
-          for (int byte = block.lane * 16; byte < bytes; byte += 32 * 16) {
-#pragma unroll 4
-            for (int slab = 0; slab < slabs; ++slab) {
-              ptx::copy_async_16(stage + slab * plan.shared.slab_bytes + byte,
-                                 from + slab * weights.slab_bytes + byte);
-            }
-          }
-          ptx::barrier_track_copies(ring.full());
-          block.arrive(ring.full());
-        }
-      }
+    for (Walk walk(plan, tile, block.rank()); walk.chunks > 0; walk.next_chunk(), ring.advance()) {
+      ring.wait_until_empty();
+      load(tile, walk, block.w_stage(ring), ring.full());
     }
     if (!plan.streamed()) break;
   }
+}
+
+// TMA fills with code 0 past the end of the run and past the last slab.
+JQ_DEVICE void copy_code_box(const Plan& plan, const TensorMaps& maps, const Tile& tile,
+                             const Walk& walk, uint32_t stage, uint32_t full) {
+  ptx::copy_box(stage, &maps.codes, 0, walk.run_block * plan.schedule.steps,
+                plan.taps[walk.tap].weight, tile.channel / kSlab, full);
+}
+
+template <int kBits>
+JQ_DEVICE void copy_codes(const Block& block, const Tile& tile, const Walk& walk, uint32_t stage) {
+  const Plan& plan = block.plan;
+  const PackedWeights& weights = plan.problem.weights;
+  const int slabs = ceil_div(least(tile.channel_end - tile.channel, plan.width), kSlab);
+  const int bytes = ceil_div(walk.elements(plan), kStep) * step_bytes(kBits);
+  const int64_t k =
+      int64_t{plan.taps[walk.tap].weight} * weights.tap_pitch + walk.run_block * plan.depth();
+  const uint8_t* from =
+      weights.data + tile.channel / kSlab * weights.slab_bytes + k * (kSlab * kBits / 8);
+#pragma unroll 1
+  for (int byte = block.lane * 16; byte < plan.shared.slab_bytes; byte += 32 * 16) {
+#pragma unroll 4
+    for (int slab = 0; slab < slabs; ++slab) {
+      ptx::copy_async_16(stage + slab * plan.shared.slab_bytes + byte,
+                         from + slab * weights.slab_bytes + (byte < bytes ? byte : 0),
+                         byte < bytes ? 16 : 0);
+    }
+  }
+}
+
+template <int kBits>
+JQ_DEVICE void load_weights(const Block& block, const TensorMaps& maps) {
+  const Plan& plan = block.plan;
+  const int code_bytes = plan.width / kSlab * plan.shared.slab_bytes;
+  if constexpr (ptx::kHopper) {
+    if (!plan.rebuilt() && (plan.scales_by_tma || !plan.shared.scale_rows)) {
+      if (!ptx::elect_one()) return;
+      const bool scaled = plan.shared.scale_rows;
+      const int extras = (plan.problem.w_zero != nullptr) + (plan.problem.w_offset != nullptr);
+      for_each_chunk(block, [&](const Tile& tile, const Walk& walk, uint32_t stage, uint32_t full) {
+        ptx::barrier_expect(full, plan.shared.w_stage_bytes);
+        copy_code_box(plan, maps, tile, walk, stage, full);
+        if (!scaled) return;
+        const int group = plan.group_size.divide(walk.run_block * plan.depth());
+        uint32_t to = stage + code_bytes;
+        ptx::copy_box(to, &maps.scales[0], tile.channel, group, full);
+#pragma unroll 1
+        for (int i = 1; i <= extras; ++i) {
+          ptx::copy_box(to += plan.shared.scale_array_bytes, &maps.scales[i], tile.channel, group,
+                        full);
+        }
+      });
+      return;
+    }
+  }
+  for_each_chunk(block, [&](const Tile& tile, const Walk& walk, uint32_t stage, uint32_t full) {
+    copy_scale_rows(block, tile, walk, stage + code_bytes);
+    if (!ptx::kHopper && !plan.rebuilt()) copy_codes<kBits>(block, tile, walk, stage);
+    ptx::barrier_track_copies(full);
+    if (!ptx::kHopper || plan.rebuilt()) {
+      ptx::barrier_arrive(full);
+    } else if constexpr (ptx::kHopper) {
+      __syncwarp();
+      if (ptx::elect_one()) {
+        ptx::barrier_expect(full, code_bytes);
+        copy_code_box(plan, maps, tile, walk, stage, full);
+      }
+    }
+  });
   ptx::wait_for_copies();
 }
 
@@ -89,7 +125,7 @@ JQ_DEVICE void rebuild_weights(const Block& block, int thread) {
   const Plan& plan = block.plan;
   const Tile tile = plan.tile(block.first_tile());
   const Walk walk(plan, tile, 0);
-  const int taps = walk.taps(plan), code_bytes = plan.width / kSlab * plan.shared.slab_bytes;
+  const int taps = walk.taps(), code_bytes = plan.width / kSlab * plan.shared.slab_bytes;
   for (int stage = 0; stage < taps * plan.run_blocks; ++stage) {
     for (int byte = thread * 16; byte < code_bytes; byte += kThreads * 16) {
       ptx::shared<uint4>(block.base + stage * plan.shared.w_stage_bytes + byte) =
@@ -111,7 +147,7 @@ JQ_DEVICE void rebuild_weights(const Block& block, int thread) {
     for (int i = 0; i < kBatch; ++i) {
       int tap = least(first + i * stride, count - 1);
       const int element = plan.rebuilt_length.take(tap), k = start + element;
-      codes[i] = plan.rebuilt_code(channel, walk.first_tap(plan) + tap, element);
+      codes[i] = plan.rebuilt_code(channel, walk.first_tap + tap, element);
       to[i] = block.base + ((k >> depth_shift) * taps + tap) * plan.shared.w_stage_bytes +
               row / kSlab * plan.shared.slab_bytes +
               bit_in_slab(8, row, k & (plan.depth() - 1)) / 8;

@@ -5,9 +5,12 @@
 
 namespace jq {
 
-template <DType kType>
+// A stage is one or two planes, each of rows that are at most 128 bytes long.
+template <typename Kernel>
 class XLoader {
-  static constexpr int kSize = size_of(kType);
+  static constexpr DType kType = Kernel::kType;
+  static constexpr int kSize = size_of(kType), kMaxPlanes = Kernel::kSteps * kSize / 4;
+  static constexpr bool kRebuilds = Kernel::kBits == 8;
 
  public:
   JQ_DEVICE XLoader(const Block& block, int warp)
@@ -15,42 +18,69 @@ class XLoader {
 
   JQ_DEVICE void run(const void* tensor_map) {
     const Loader loader = plan_.schedule.loader;
-    if (loader == Loader::kTma && warp_ > 0) return;
-    if (is_code(kType) && loader != Loader::kTma) first_zero_ = p_.x_encoding.zero(0, 0);
-    Ring ring = block_.x_ring();
-    for (int index = block_.first_tile(); index < plan_.tiles; index += block_.tile_stride()) {
-      const Tile tile = plan_.tile(index);
-      for (Walk walk(plan_, tile, block_.rank()); walk.left > 0; walk.next(), ring.advance()) {
-        ring.wait_until_empty();
-        const uint32_t stage = block_.x_stage(ring);
-        if (loader == Loader::kTma) {
-          if constexpr (ptx::kHopper) load_box(tile, walk, stage, ring.full(), tensor_map);
-          continue;
-        }
-        if (loader == Loader::kUnaligned) {
-          load_unaligned(tile, walk, stage);
-        } else {
-          if (kSize < 4 && plan_.shared.row_bytes < 128) {
-            if (kSize == 1 && plan_.shared.row_bytes == 32) {
-              gather<32>(tile, walk, stage);
-            } else {
-              gather<64>(tile, walk, stage);
-            }
-          } else {
-            gather<128>(tile, walk, stage);
-          }
-          ptx::barrier_track_copies(ring.full());
-        }
-        block_.arrive(ring.full());
+    if (loader == Loader::kTma) {
+      if constexpr (ptx::kHopper) {
+        if (warp_ > 0 || !ptx::elect_one()) return;
+        for_each_stage([&](const Tile& tile, const Walk& walk, uint32_t stage, uint32_t full) {
+          load_box(tile, walk, stage, full, tensor_map);
+        });
       }
+      return;
     }
-    ptx::wait_for_copies();
+    if (is_code(kType)) first_zero_ = p_.x_encoding.zero(0, 0);
+    if (loader == Loader::kUnaligned) {
+      for_each_stage([&](const Tile& tile, const Walk& walk, uint32_t stage, uint32_t full) {
+        load_unaligned(tile, walk, stage);
+        ptx::barrier_arrive(full);
+      });
+    } else if (kRebuilds && loader == Loader::kWindow) {
+      copy_all([&](const Tile& tile, const Walk& walk, uint32_t stage) {
+        load_windows(tile, walk, stage);
+      });
+    } else if (kSize == 1 && plan_.shared.row_bytes == 32) {
+      gather_all<32>();
+    } else if (kSize <= 2 && plan_.shared.row_bytes == 64) {
+      gather_all<64>();
+    } else {
+      gather_all<128>();
+    }
   }
 
  private:
-  JQ_DEVICE int planes(const Walk& walk) const {
-    return (walk.steps(plan_) * kStep * kSize + 127) >> 7;
+  template <typename Load>
+  JQ_DEVICE void for_each_stage(Load load) const {
+    Ring ring = block_.x_ring();
+#pragma unroll 1
+    for (int index = block_.first_tile(); index < plan_.tiles; index += block_.tile_stride()) {
+      const Tile tile = plan_.tile(index);
+#pragma unroll 1
+      for (Walk walk(plan_, tile, block_.rank()); walk.stages > 0; walk.next_stage()) {
+        ring.wait_until_empty();
+        load(tile, walk, block_.x_stage(ring), ring.full());
+        ring.advance();
+      }
+    }
   }
+
+  template <typename Copy>
+  JQ_DEVICE void copy_all(Copy copy) const {
+    for_each_stage([&](const Tile& tile, const Walk& walk, uint32_t stage, uint32_t full) {
+      copy(tile, walk, stage);
+      ptx::barrier_track_copies(full);
+      ptx::barrier_arrive(full);
+    });
+    ptx::wait_for_copies();
+  }
+
+  template <int kRowBytes>
+  JQ_DEVICE void gather_all() const {
+    copy_all([&](const Tile& tile, const Walk& walk, uint32_t stage) {
+      gather<kRowBytes>(tile, walk, stage);
+    });
+  }
+
+  JQ_DEVICE bool has_two_planes() const { return kMaxPlanes > 1 && plan_.depth() * kSize > 128; }
+  JQ_DEVICE int planes() const { return 1 + has_two_planes(); }
 
   // The rows that a pass's taps reach; its last tap starts furthest down.
   JQ_DEVICE int rows(const Walk& walk) const {
@@ -59,13 +89,12 @@ class XLoader {
 
   JQ_DEVICE void load_box(const Tile& tile, const Walk& walk, uint32_t stage, uint32_t barrier,
                           const void* tensor_map) const {
-    if (!ptx::elect_one()) return;
     const int channel = tile.x_channel + walk.run_block * plan_.depth();
-    ptx::barrier_expect(barrier, planes(walk) * plan_.pixels * plan_.shared.row_bytes);
-#pragma unroll 1
-    for (int plane = 0; plane < planes(walk); ++plane) {
-      ptx::copy_box(stage + plane * plan_.shared.plane_bytes, tensor_map,
-                    channel + plane * (128 / kSize), tile.position, barrier);
+    ptx::barrier_expect(barrier, plan_.pixels * plan_.depth() * kSize);
+    ptx::copy_box(stage, tensor_map, channel, tile.position, barrier);
+    if (has_two_planes()) {
+      ptx::copy_box(stage + plan_.shared.plane_bytes, tensor_map, channel + 128 / kSize,
+                    tile.position, barrier);
     }
   }
 
@@ -89,7 +118,7 @@ class XLoader {
     const Entry pass = plan_.pass(walk.pass);
     const int channel = tile.x_channel + walk.run_block * plan_.depth();
     const int bytes = least(walk.elements(plan_), p_.in_channels - channel) * kSize;
-    const int row_count = rows(walk), plane_count = planes(walk);
+    const int row_count = rows(walk), plane_count = (kRowBytes == 128 ? planes() : 1);
     const int own_row = block_.lane / kLanes, column = block_.lane % kLanes * 16;
     const uint32_t pixel_bytes = p_.in_channels * kSize;
     const char* x = static_cast<const char*>(p_.x);
@@ -139,7 +168,7 @@ class XLoader {
       return swizzle(row + (byte >> 7) * plan_.shared.plane_bytes + (byte & 127), kRowBytes);
     };
     if (zeros.sample_stride | zeros.channel_stride) {
-      const int sample = least(plan_.point(position).sample, static_cast<int>(p_.batch) - 1);
+      const int sample = plan_.real_sample(plan_.point(position));
 #pragma unroll 1
       for (int byte = 0; byte < plane_count * kRowBytes; byte += 4) {
         ptx::shared<uint32_t>(address(byte)) = byte < bytes ? padding(sample, channel + byte) : 0;
@@ -157,6 +186,36 @@ class XLoader {
     }
   }
 
+  JQ_DEVICE uint32_t place(uint32_t stage, int row, int byte) const {
+    const int row_bytes = plan_.shared.row_bytes;
+    const int plane = kMaxPlanes > 1 ? (byte >> 7) * plan_.shared.plane_bytes : 0;
+    return swizzle(stage + plane + row * row_bytes + (byte & 127), row_bytes);
+  }
+
+  // Each lane copies its own row, whose 16-byte pieces are each all input or all padding.
+  JQ_DEVICE void load_windows(const Tile& tile, const Walk& walk, uint32_t stage) const {
+    const Entry pass = plan_.pass(walk.pass);
+    const int skipped = walk.run_block * plan_.depth(), run_bytes = walk.elements(plan_) * kSize;
+    const int row_count = rows(walk), depth_bytes = plan_.depth() * kSize;
+#pragma unroll 1
+    for (int row = warp_ * 32 + block_.lane; row < row_count; row += kLoaderWarps * 32) {
+      const RowSource source = plan_.window_source(plan_.point(tile.position + row), pass);
+      const char* from = static_cast<const char*>(p_.x) + (source.first + skipped) * kSize;
+      const int lo = (source.lo - skipped) * kSize,
+                hi = least((source.hi - skipped) * kSize, run_bytes);
+      const uint32_t zero = padding(source.sample, 0);
+#pragma unroll 1
+      for (int pair = 0; pair < depth_bytes; pair += 32) {
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          const int byte = pair + 16 * i;
+          const uint32_t to = place(stage, row, pair) ^ 16 * i, word = byte < run_bytes ? zero : 0;
+          ptx::copy_async_or_fill(byte >= lo && byte < hi, to, from + byte, word);
+        }
+      }
+    }
+  }
+
   // The bytes of a word that lie below `count`.
   static JQ_DEVICE uint32_t low_bytes(int count) {
     return __funnelshift_lc(0xffffffff, 0, most(count, 0) * 8);
@@ -165,7 +224,7 @@ class XLoader {
   // Each lane assembles its own row from aligned words, 32 bytes at a time.
   JQ_DEVICE void load_unaligned(const Tile& tile, const Walk& walk, uint32_t stage) const {
     const Entry pass = plan_.pass(walk.pass);
-    const int skipped = walk.run_block * plan_.depth(), row_bytes = plan_.shared.row_bytes;
+    const int skipped = walk.run_block * plan_.depth();
     const int run_bytes = walk.elements(plan_) * kSize, row_count = rows(walk);
 #pragma unroll 1
     for (int row = warp_ * 32 + block_.lane; row < row_count; row += kLoaderWarps * 32) {
@@ -173,7 +232,7 @@ class XLoader {
       const uintptr_t first = reinterpret_cast<uintptr_t>(p_.x) + (source.first + skipped) * kSize;
       const int lead = first % 4;
 #pragma unroll 1
-      for (int byte = 0; byte < walk.steps(plan_) * kStep * kSize; byte += 32) {
+      for (int byte = 0; byte < plan_.depth() * kSize; byte += 32) {
         const int lo = (source.lo - skipped) * kSize - byte;
         const int hi = (source.hi - skipped) * kSize - byte;
         const auto* words = reinterpret_cast<const uint32_t*>(first - lead + byte);
@@ -195,10 +254,9 @@ class XLoader {
         }
 #pragma unroll
         for (int i = 0; i < 8; ++i) out[i] &= low_bytes(run_bytes - byte - 4 * i);
-        const uint32_t to =
-            stage + (byte >> 7) * plan_.shared.plane_bytes + row * row_bytes + (byte & 127);
-        ptx::shared<uint4>(swizzle(to, row_bytes)) = {out[0], out[1], out[2], out[3]};
-        ptx::shared<uint4>(swizzle(to + 16, row_bytes)) = {out[4], out[5], out[6], out[7]};
+        const uint32_t to = place(stage, row, byte);
+        ptx::shared<uint4>(to) = make_uint4(out[0], out[1], out[2], out[3]);
+        ptx::shared<uint4>(to ^ 16) = make_uint4(out[4], out[5], out[6], out[7]);
       }
     }
   }

@@ -24,26 +24,30 @@ JQ_DEVICE void mma_sync(uint32_t* d, const uint32_t (&a)[4], uint32_t b0, uint32
 }
 
 // Adds the product of instruction `index` of a stage to `sums`, or with `keep` unset, sets them.
-template <typename Kernel>
+template <typename Kernel, int kRowBytes>
 JQ_DEVICE void multiply(const Block& block, uint32_t (&sums)[Kernel::kPixels / 2],
                         const uint32_t (&a)[4], uint32_t rows, int index, bool keep) {
-  const SharedLayout& shared = block.plan.shared;
+  const int plane_bytes = block.plan.shared.plane_bytes;
   if constexpr (ptx::kHopper) {
-    const uint32_t low =
-        (rows >> 4 & 0x3fff) + index / 4 * (shared.plane_bytes >> 4) + index % 4 * 2;
-    Kernel::wgmma(sums, a, uint64_t{shared.descriptor_high} << 32 | low, keep);
+    // The swizzle mode, and the distance between groups of eight rows.
+    constexpr uint64_t kHigh = (kRowBytes == 128  ? 1u
+                                : kRowBytes == 64 ? 2u
+                                                  : 3u)
+                                   << 30 |
+                               kRowBytes / 2;
+    const uint32_t low = (rows >> 4 & 0x3fff) + index / 4 * (plane_bytes >> 4) + index % 4 * 2;
+    Kernel::wgmma(sums, a, kHigh << 32 | low, keep);
   } else {
-    const int lane = block.lane;
+    const uint32_t lane = block.lane, row = lane / 16 * 8 + lane % 8;
     const uint32_t first =
-        swizzle(rows + index / 4 * shared.plane_bytes + index % 4 * 32 +
-                    (lane / 16 * 8 + lane % 8) * shared.row_bytes + (lane & 8) * 2,
-                shared.row_bytes);
+        swizzle(rows + index / 4 * plane_bytes + index % 4 * 32 + row * kRowBytes + (lane & 8) * 2,
+                kRowBytes);
 #pragma unroll
     for (int i = 0; i < Kernel::kPixels / 2; ++i) sums[i] = keep ? sums[i] : 0;
 #pragma unroll
     for (int j = 0; j < Kernel::kPixels / 16; ++j) {
       uint32_t b[4];
-      ptx::load_matrices(b, first + j * 16 * shared.row_bytes);
+      ptx::load_matrices(b, first + j * 16 * kRowBytes);
       mma_sync<Kernel::kType>(sums + 8 * j, a, b[0], b[1]);
       mma_sync<Kernel::kType>(sums + 8 * j + 4, a, b[2], b[3]);
     }

@@ -21,11 +21,16 @@ class Ring {
   JQ_DEVICE int stage() const { return stage_; }
   JQ_DEVICE uint32_t full() const { return barriers_ + stage_ * 16; }
   JQ_DEVICE uint32_t empty() const { return full() + 8; }
-  JQ_DEVICE void wait_until_full() const { ptx::barrier_wait(full(), lap_); }
   JQ_DEVICE void wait_until_empty() const { ptx::barrier_wait(empty(), lap_ ^ 1); }
+  JQ_DEVICE void wait_until_full_with(const Ring& other) const {
+    ptx::barrier_wait(full(), lap_, other.full(), other.lap_);
+  }
 
-  JQ_DEVICE void advance() {
-    if (++stage_ == stages_.value()) stage_ = 0, lap_ ^= 1;
+  JQ_DEVICE void advance(int by_one_or_none = 1) {
+    stage_ += by_one_or_none;
+    const bool wraps = stage_ == stages_.value();
+    stage_ = wraps ? 0 : stage_;
+    lap_ ^= wraps;
   }
 
   JQ_DEVICE void skip(int count) {
@@ -50,7 +55,7 @@ struct Block {
   int lane;
 
   JQ_DEVICE int rank() const { return blockIdx.x & (plan.schedule.split - 1); }
-  JQ_DEVICE int first_tile() const { return blockIdx.x >> (__ffs(plan.schedule.split) - 1); }
+  JQ_DEVICE int first_tile() const { return blockIdx.x >> plan.split_shift; }
   JQ_DEVICE int tile_stride() const { return gridDim.x; }
 
   JQ_DEVICE Ring x_ring() const { return {base + plan.shared.barriers, plan.x_stages}; }
@@ -66,22 +71,21 @@ struct Block {
 
   JQ_DEVICE uint32_t inbox_barrier() const { return base + plan.shared.total - 16; }
 
-  JQ_DEVICE void init_barriers() const {
+  // A warp sets up one barrier at a time, so all warps share the work.
+  template <int kWarps>
+  JQ_DEVICE void init_barriers(int warp) const {
     const Schedule& s = plan.schedule;
     const int x_writers = s.loader == Loader::kTma ? 1 : kLoaderWarps;
-    for (int i = threadIdx.x; i <= s.x_stages + s.w_stages; i += blockDim.x) {
-      const uint32_t barrier = base + plan.shared.barriers + 16 * i;
-      ptx::barrier_init(barrier, i < s.x_stages ? x_writers : 1);
-      ptx::barrier_init(barrier + 8, plan.width / kSlab);
+    if (ptx::kHopper ? ptx::elect_one() : lane == 0) {
+#pragma unroll 1
+      for (int i = warp; i <= s.x_stages + s.w_stages; i += kWarps) {
+        const uint32_t barrier = base + plan.shared.barriers + 16 * i;
+        ptx::barrier_init(barrier, i < s.x_stages ? x_writers : 1);
+        ptx::barrier_init(barrier + 8, plan.width / kSlab);
+      }
     }
     if constexpr (ptx::kHopper) ptx::publish_barriers();
     __syncthreads();
-  }
-
-  // One arrival for the whole warp.
-  JQ_DEVICE void arrive(uint32_t barrier) const {
-    __syncwarp();
-    if (ptx::kHopper ? ptx::elect_one() : lane == 0) ptx::barrier_arrive(barrier);
   }
 };
 

@@ -31,13 +31,32 @@ JQ_DEVICE void store_byte(uint32_t address, uint32_t byte) {
   asm volatile("st.shared.u8 [%0], %1;" ::"r"(address), "r"(byte) : "memory");
 }
 
+template <bool kInwards, typename Unit>
+JQ_DEVICE void move(uint32_t address, Unit* global) {
+  if constexpr (sizeof(Unit) == 1) {
+    kInwards ? store_byte(address, *global) : void(*global = load_byte(address));
+  } else {
+    kInwards ? shared<Unit>(address) = *global : * global = shared<Unit>(address);
+  }
+}
+
 JQ_DEVICE void barrier_init(uint32_t barrier, int count) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(count) : "memory");
 }
 
-JQ_DEVICE void barrier_arrive(uint32_t barrier) {
-  asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(barrier)
-               : "memory");
+// One arrival for the whole warp, if `wanted`.
+JQ_DEVICE void barrier_arrive(uint32_t barrier, bool wanted = true) {
+  __syncwarp();
+  asm volatile(
+      "{ .reg .pred p; .reg .b32 lane; .reg .b64 state;"
+#if __CUDA_ARCH__ >= 900
+      "elect.sync _|p, 0xffffffff;"
+#else
+      "mov.u32 lane, %%laneid; setp.eq.u32 p, lane, 0;"
+#endif
+      "setp.ne.and.u32 p, %1, 0, p; @p mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(barrier),
+      "r"(uint32_t{wanted})
+      : "memory");
 }
 
 // Arrives, and holds the phase open for `bytes` of bulk copies.
@@ -51,19 +70,29 @@ JQ_DEVICE void barrier_track_copies(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
-JQ_DEVICE void barrier_wait(uint32_t barrier, uint32_t parity) {
-  asm volatile(
-      "{ .reg .pred done;\n"
-      "again:\n"
 #if __CUDA_ARCH__ >= 900
-      "mbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n"
+#define JQ_POLL "mbarrier.try_wait.parity.shared.b64 "
 #else
-      "mbarrier.test_wait.parity.shared.b64 done, [%0], %1;\n"
+#define JQ_POLL "mbarrier.test_wait.parity.shared.b64 "
 #endif
-      "@!done bra.uni again; }" ::"r"(barrier),
-      "r"(parity)
-      : "memory");
+
+JQ_DEVICE void barrier_wait(uint32_t barrier, uint32_t parity) {
+  asm volatile("{ .reg .pred p; again: " JQ_POLL "p, [%0], %1; @!p bra.uni again; }" ::"r"(barrier),
+               "r"(parity)
+               : "memory");
 }
+
+// Two waits for the latency of one.
+JQ_DEVICE void barrier_wait(uint32_t first, uint32_t first_parity, uint32_t second,
+                            uint32_t second_parity) {
+  asm volatile("{ .reg .pred p, q; again: " JQ_POLL "p, [%0], %1;" JQ_POLL
+               "q, [%2], %3;"
+               "and.pred p, p, q; @!p bra.uni again; }" ::"r"(first),
+               "r"(first_parity), "r"(second), "r"(second_parity)
+               : "memory");
+}
+
+#undef JQ_POLL
 
 JQ_DEVICE void named_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
@@ -91,6 +120,15 @@ JQ_DEVICE void copy_async_16(uint32_t to, const void* from, int bytes = 16) {
                : "memory");
 }
 
+// Copies 16 bytes, or else stores `word` four times, without a branch.
+JQ_DEVICE void copy_async_or_fill(bool copies, uint32_t to, const void* from, uint32_t word) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p cp.async.cg.shared.global [%1], [%2], 16;"
+      "@!p st.shared.v4.b32 [%1], {%3, %3, %3, %3}; }" ::"r"(uint32_t{copies}),
+      "r"(to), "l"(from), "r"(word)
+      : "memory");
+}
+
 JQ_DEVICE void copy_async_4(uint32_t to, const void* from, int bytes) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(bytes)
                : "memory");
@@ -98,11 +136,12 @@ JQ_DEVICE void copy_async_4(uint32_t to, const void* from, int bytes) {
 
 JQ_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-JQ_DEVICE void copy_bulk(uint32_t to, const void* from, int bytes, uint32_t barrier) {
+JQ_DEVICE void copy_box(uint32_t to, const void* map, int x, int y, int z, int w,
+                        uint32_t barrier) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(to),
-      "l"(from), "r"(bytes), "r"(barrier)
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
+      "l"(map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(barrier)
       : "memory");
 }
 
@@ -122,9 +161,10 @@ JQ_DEVICE void prefetch_tensor_map(const void* map) {
 JQ_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 JQ_DEVICE bool elect_one() {
-  uint32_t elected;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
-               : "=r"(elected));
+  uint32_t elected = 0;
+  if constexpr (kHopper)
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(elected));
   return elected;
 }
 
@@ -142,6 +182,37 @@ JQ_DEVICE void load_matrices_transposed(uint32_t (&r)[4], uint32_t address) {
                : "memory");
 }
 
+JQ_DEVICE void load_two_transposed(uint32_t (&r)[2], uint32_t address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+               : "=r"(r[0]), "=r"(r[1])
+               : "r"(address)
+               : "memory");
+}
+
+// Sixteen rows of 16 bytes, which lanes 0 to 15 point at.
+JQ_DEVICE void store_two_transposed(uint32_t address, const uint32_t (&r)[2]) {
+  if constexpr (kHopper) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(address),
+                 "r"(r[0]), "r"(r[1])
+                 : "memory");
+  } else {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t row = __shfl_sync(0xffffffff, address, i / 2 * 8 + lane % 4 * 2 + i % 2);
+      shared<uint16_t>(row + lane / 4 * 2) = r[i / 2] >> i % 2 * 16;
+    }
+  }
+}
+
+// The compiler would branch around a conditional store.
+JQ_DEVICE void store_if(bool wanted, void* to, uint4 data) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
+          uint32_t{wanted}),
+      "l"(to), "r"(data.x), "r"(data.y), "r"(data.z), "r"(data.w));
+}
+
 // (a & mask) ^ flip, which the compiler would otherwise spend two instructions on.
 JQ_DEVICE uint32_t mask_and_flip(uint32_t a, uint32_t mask, uint32_t flip) {
   uint32_t result;
@@ -149,24 +220,15 @@ JQ_DEVICE uint32_t mask_and_flip(uint32_t a, uint32_t mask, uint32_t flip) {
   return result;
 }
 
-// Rounds two values to even and saturates them to int8; ptxas makes this one instruction.
-JQ_DEVICE uint32_t pack_int8(float low, float high) {
+// Rounds two values to even, saturates them to int8 and puts them below the low half of `above`;
+// ptxas makes this one instruction.
+JQ_DEVICE uint32_t pack_int8(float low, float high, uint32_t above = 0) {
   uint32_t packed;
   asm("{ .reg .s32 a, b; cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2;"
-      "cvt.pack.sat.s8.s32.b32 %0, b, a, 0; }"
+      "cvt.pack.sat.s8.s32.b32 %0, b, a, %3; }"
       : "=r"(packed)
-      : "f"(low), "f"(high));
+      : "f"(low), "f"(high), "r"(above));
   return packed;
-}
-
-JQ_DEVICE float max_or_nan(float a, float b) {
-  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
-}
-
-JQ_DEVICE float min_or_nan(float a, float b) {
-  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
 }
 
 JQ_DEVICE uint32_t round_to_tf32(float value) {

@@ -2,13 +2,13 @@
 #pragma once
 
 #include "common/make_plan.h"
-#include "cuda/core/pipeline.cuh"
+#include "cuda/core/fragments.cuh"
 
 namespace jq {
 
 // A channel's epilogue as multiplications. Codes are reckoned as int8 whatever their type.
 struct alignas(16) ChannelConstants {
-  float multiplier, addend;  // NaN in `multiplier` if float32 cannot hold the folded form
+  float multiplier, addend;
   float lo, hi;
   float residual_scale, residual_zero;
   float after_activation;  // 1 / the output's scale, where it cannot be folded in
@@ -16,6 +16,19 @@ struct alignas(16) ChannelConstants {
 };
 
 static_assert(sizeof(ChannelConstants) * kConsumerChannels == kChannelTableBytes);
+
+// What x's zero point has added to each sum of the thread's even and odd channel. Wrapping on the
+// way is harmless, because a corrected sum fits.
+struct Corrections {
+  uint32_t of[2] = {0, 0};
+
+  template <int kCount>
+  JQ_DEVICE void apply(uint32_t (&sums)[kCount]) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) sums[i] -= of[i / 2 % 2];
+    of[0] = of[1] = 0;
+  }
+};
 
 class Tables {
  public:
@@ -30,16 +43,30 @@ class Tables {
   JQ_DEVICE float& x_scale(int column) const { return entry<float>(1, column); }
   JQ_DEVICE int& x_zero(int column) const { return entry<int>(2, column); }
 
-  // A split tile is shared out among its blocks by groups of eight columns.
-  JQ_DEVICE void fill_column(const Tile& tile, int column, int rank) const {
-    const GridPoint point = plan_.point(tile.position + column);
-    const bool owned = (column / 8 & (plan_.schedule.split - 1)) == rank;
-    const int index = owned ? plan_.output_pixel(point, plan_.phase(tile.phase)) : -1;
-    pixel(column) = index;
-    const Encoding& x = plan_.problem.x_encoding;
-    const int sample = index < 0 ? 0 : point.sample;
-    if (x.scales.sample_stride) x_scale(column) = x.scale(sample, 0);
-    if (x.zeros.sample_stride) x_zero(column) = x.zero(sample, 0);
+  template <int kPixels>
+  JQ_DEVICE void fill_columns(const Tile& tile, int thread, int rank) const {
+    const Problem& p = plan_.problem;
+    const auto each = [&](auto visit) {
+#pragma unroll
+      for (int first = 0; first < kPixels; first += kWarpgroup)
+        visit(least(first + thread, kPixels - 1));
+    };
+    // A split tile is shared out among its blocks by groups of eight columns.
+    const auto set = [&](int column, int index) {
+      pixel(column) = (column >> 3 & (plan_.schedule.split - 1)) == rank ? index : -1;
+    };
+    if (plan_.in_order) {
+      each([&](int i) { set(i, tile.position + i < plan_.positions ? tile.position + i : -1); });
+    } else {
+      const Entry phase = plan_.phase(tile.phase);
+      each([&](int i) { set(i, plan_.output_pixel(plan_.point(tile.position + i), phase)); });
+    }
+    if (!(p.x_encoding.scales.sample_stride | p.x_encoding.zeros.sample_stride)) return;
+    each([&](int i) {
+      const int sample = plan_.real_sample(plan_.point(tile.position + i));
+      x_scale(i) = p.x_encoding.scale(sample, 0);
+      x_zero(i) = p.x_encoding.zero(sample, 0);
+    });
   }
 
   // The part of the weights' scale that the mainloop has left out.
@@ -50,8 +77,16 @@ class Tables {
     return (p.w_unit ? p.w_unit : p.w_scale)[index];
   }
 
+  // The power of two that the sums lack besides.
   template <typename Kernel>
-  JQ_DEVICE void fill_channel(int row, int index) const {
+  JQ_DEVICE float sum_unit() const {
+    if (Kernel::kType == DType::kBF16) return bf16_shortfall(plan_.problem.w_unit);
+    return Kernel::kIntegerSums && Kernel::kBits == 4 ? 1.f / 16 : 1;
+  }
+
+  // Returns whether float32 can hold the channel's epilogue in this folded form.
+  template <typename Kernel>
+  JQ_DEVICE bool fill_channel(int row, int index) const {
     const Problem& p = plan_.problem;
     const Epilogue& e = p.epilogue;
     // All loads come first, so that they miss the cache together.
@@ -66,7 +101,7 @@ class Tables {
     const bool clamps = e.activation.kind == ActivationKind::kClamp;
     const float input = p.x_encoding.scales.sample_stride ? 1 : x_scale;
     ChannelConstants c;
-    c.multiplier = weight * input;
+    c.multiplier = weight * input * sum_unit<Kernel>();
     c.addend = bias;
     c.lo = clamps ? e.activation.lo : -INFINITY;
     c.hi = clamps ? e.activation.hi : INFINITY;
@@ -74,7 +109,7 @@ class Tables {
     c.residual_zero = residual_zero + (e.residual_type == DType::kS8 ? 128 : 0);
     c.after_activation = 1;
     c.late_zero = 0;
-    bool foldable = in_range(c.multiplier) || input == 1 || (weight == 0 && isfinite(input));
+    bool foldable = in_range(c.multiplier) || (weight == 0 && isfinite(input));
     if (is_code(e.out_type)) {
       const int shift = e.out_type == DType::kU8 ? 128 : 0, zero = out_zero - shift;
       const float inverse = __frcp_rn(out_scale);
@@ -92,13 +127,13 @@ class Tables {
       foldable &= fabsf(c.multiplier) < 0x1p80f && in_range(inverse) &&
                   in_range(c.residual_scale) && isfinite(c.addend);
     }
-    if (!foldable) c.multiplier = NAN;
     channel(row) = c;
+    return foldable || e.out_type == DType::kS32;
   }
 
  private:
   static JQ_DEVICE bool in_range(float factor) {
-    return fabsf(factor) > 0x1p-100f && fabsf(factor) < 0x1p80f;
+    return fabsf(factor) >= 0x1p-126f && fabsf(factor) < 0x1p80f;
   }
 
   template <typename T>

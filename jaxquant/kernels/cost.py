@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from jaxquant.kernels.schedule import Loader, Schedule, Weights
+from jaxquant.kernels.schedule import Loader, Schedule, Sharing, Weights
 from jaxquant.packing import STEP
 
 _CYCLES_PER_US = 1750
@@ -21,7 +21,8 @@ class Constants(NamedTuple):
     latency: float = 1500
     gather_sweep: float = 250
     unaligned_sweep: float = 700
-    weight_copy: float = 30
+    window_sweep: float = 350
+    weight_copy: float = 150
     tile: float = 600
     epilogue_pixel: float = 6
     split: float = 1200
@@ -57,27 +58,33 @@ def microseconds(s: Schedule, c: Constants = FITTED) -> float:
     taps_per_pass = sum(grid.tap_counts) / len(grid.passes) if grid.passes else 1
     stages = math.ceil(taps / taps_per_pass * s.run_blocks / s.split)
     chunks = stages * taps_per_pass
-    steps = math.ceil(s.run / STEP) / s.run_blocks
+    steps = s.steps
     sharing = s.width // 64
 
     products = steps * work.x_bytes * max(kernel.pixels / 2, 16) * (1 + (kernel.sum == "affine"))
-    arithmetic = 0.0 if work.is_integer else kernel.max_steps * c.dequantize_step
+    arithmetic = 0.0 if work.is_integer else steps * c.dequantize_step
     if kernel.sum != "plain" and work.scale_group:
         arithmetic += kernel.pixels * c.flush_pixel
     alone = c.chunk + arithmetic + (products if kernel.sum != "plain" or kernel.blocks > 2 else 0)
     x_bytes = s.rows * steps * STEP * work.x_bytes
     w_bytes = s.w_stage_bytes * steps / s.steps if balanced else 0
-    sweep = {Loader.TMA: 0, Loader.GATHER: c.gather_sweep, Loader.UNALIGNED: c.unaligned_sweep}
+    sweep = {
+        Loader.TMA: 0,
+        Loader.GATHER: c.gather_sweep,
+        Loader.UNALIGNED: c.unaligned_sweep,
+        Loader.WINDOW: c.window_sweep,
+    }
     per_sweep = (
         sweep[s.loader] * (x_bytes / s.rows / (32 if s.loader == Loader.UNALIGNED else 128)) ** 0.7
     )
+    loading = stages * math.ceil(s.rows / 96) * per_sweep
     mainloop = slowest(
         chunks * products * sharing * together,
         chunks * arithmetic * sharing * together,
         chunks * alone,
         (stages * x_bytes + chunks * w_bytes) * together / c.l2_bytes_per_cycle,
-        stages * math.ceil(s.rows / 96) * per_sweep,
-        chunks * balanced * c.weight_copy * s.width / 16,
+        loading,
+        chunks * balanced * c.weight_copy,
         stages * c.latency / (s.x_stages - 1),
         chunks * balanced * c.latency / s.w_stages,
     )
@@ -86,6 +93,11 @@ def microseconds(s: Schedule, c: Constants = FITTED) -> float:
         epilogue += c.split + kernel.pixels * sharing * c.split_pixel
     if s.cooperative:
         busy = rounds * (mainloop + epilogue / together)
+    elif s.sharing == Sharing.INDEPENDENT:
+        pair = slowest(
+            2 * chunks * products, 2 * loading, chunks * alone + epilogue, mainloop + epilogue
+        )
+        busy = mainloop + epilogue + (rounds - 1) * pair / 2
     else:
         busy = mainloop + epilogue + (rounds - 1) * slowest(mainloop, (mainloop + epilogue) / 2)
     if s.weights == Weights.REBUILT:

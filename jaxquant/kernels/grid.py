@@ -11,7 +11,7 @@ from jaxquant.kernels.workload import Workload
 from jaxquant.problem import Axis
 
 # The room for these tables in a kernel's parameters; see `Plan` in common/tiling.h.
-MAX_ENTRIES, MAX_TAPS, _MAX_ORIGIN = 272, 256, 2**15 - 1
+MAX_ENTRIES, MAX_TAPS, _MAX_ORIGIN = 200, 256, 2**15 - 1
 
 
 class Tap(NamedTuple):
@@ -38,6 +38,7 @@ class Grid:
     pitch: tuple[int, ...]
     phases: tuple[Phase, ...]
     fold: int  # taps of the last axis that are summed as if they were channels
+    interleave: int  # phases that the last axis is cut into for the window loader, or else 0
 
     @functools.cached_property
     def passes(self) -> tuple[Pass, ...]:
@@ -51,6 +52,14 @@ class Grid:
     def halo(self) -> int:
         """The rows that a stage holds beyond those of its tile."""
         return max((one.taps[-1].row for one in self.passes), default=0)
+
+    def run(self, work: Workload, merged: int) -> int:
+        """The elements that one tap sums over, where `merged` groups make up a span."""
+        run, unit = merged * work.group_in * self.fold, 16 // work.x_bytes
+        if not self.interleave:
+            return run
+        lead = max((one.origin[-1] * work.group_in % unit for one in self.passes), default=0)
+        return -(-(lead + run) // unit) * unit
 
     def is_identity(self, work: Workload) -> bool:
         """Whether every pass reads the input's pixels as they lie."""
@@ -107,23 +116,29 @@ def _combine(parts: tuple[Pass, ...], pitch: list[int], taps: list[int]) -> Pass
     return Pass(tuple(part.origin[0] for part in parts), tuple(sorted(combined)))
 
 
-def make_grid(work: Workload, halo_axes: int, folded: bool) -> Grid | None:
+def make_grid(work: Workload, halo_axes: int, folded: bool, interleave: int) -> Grid | None:
     """The grid with a halo along the last `halo_axes` axes, or None if its tables are too large."""
-    axes = list(work.axes)
-    fold = axes[-1].taps if folded else 1
+    axes, outs = list(work.axes), work.out_sizes
+    last, fold = axes[-1], 1
     if folded:
-        axes[-1] = replace(axes[-1], taps=1)
+        axes[-1], fold = replace(last, taps=1), last.taps
     taps = [axis.taps for axis in axes]
     if math.prod(taps) > MAX_TAPS or math.prod(a.input_dilation for a in axes) > MAX_ENTRIES:
         return None
     by_axis = [
         [_axis_phase(a, p, i >= len(axes) - halo_axes) for p in range(min(a.input_dilation, out))]
-        for i, (a, out) in enumerate(zip(axes, work.out_sizes, strict=True))
+        for i, (a, out) in enumerate(zip(axes, outs, strict=True))
     ]
     pitch = [
         _pitch(*along, may_wrap=not work.x_zero_by_sample)
-        for along in zip(axes, work.sizes, work.out_sizes, by_axis, strict=True)
+        for along in zip(axes, work.sizes, outs, by_axis, strict=True)
     ]
+    if interleave:
+        pitch[-1] = -(-outs[-1] // interleave)
+        by_axis[-1] = [
+            Phase((p,), (Pass((p * last.stride - last.pad_lo,), (Tap(0, 0),)),))
+            for p in range(min(interleave, outs[-1]))
+        ]
     phases = [
         Phase(
             tuple(part.origin[0] for part in parts),
@@ -131,22 +146,38 @@ def make_grid(work: Workload, halo_axes: int, folded: bool) -> Grid | None:
         )
         for parts in itertools.product(*by_axis)
     ]
-    # The longest tiles start first.
-    grid = Grid(tuple(pitch), tuple(sorted(phases, key=lambda phase: -phase.tap_count)), fold)
-    near = all(abs(at) <= _MAX_ORIGIN for one in grid.passes for at in one.origin)
-    reach = max(length * a.stride * a.input_dilation for length, a in zip(pitch, axes, strict=True))
-    fits = len(grid.phases) + len(grid.passes) + 2 <= MAX_ENTRIES
+    longest_first = tuple(sorted(phases, key=lambda phase: -phase.tap_count))
+    grid = Grid(tuple(pitch), longest_first, fold, interleave)
+    return grid if _fits(grid, work) else None
+
+
+def _fits(grid: Grid, work: Workload) -> bool:
+    """Whether the tables, and every index that a kernel derives from them, fit their types."""
+    steps = [axis.stride * axis.input_dilation for axis in work.axes]
+    steps[-1] *= grid.interleave * work.group_in * work.x_bytes or 1
+    reach = (length * step for length, step in zip(grid.pitch, steps, strict=True))
     return (
-        grid
-        if near and fits and max(reach, work.batch * math.prod(pitch)) < 2**31 - 2**16
-        else None
+        len(grid.phases) + len(grid.passes) + 2 <= MAX_ENTRIES
+        and sum(grid.tap_counts) <= MAX_TAPS
+        and all(abs(at) <= _MAX_ORIGIN for one in grid.passes for at in one.origin)
+        and max(*reach, work.batch * math.prod(grid.pitch)) < 2**31 - 2**24
     )
 
 
+def _folds(work: Workload) -> list[tuple[bool, int]]:
+    """The ways to treat the last axis, as `folded` and `interleave`."""
+    last, pixel_bytes = work.axes[-1], work.group_in * work.x_bytes
+    contiguous = last.taps == 1 or (last.dilation == 1 and not last.flip)
+    if not (work.is_compact and work.groups == 1 and last.input_dilation == 1 and contiguous):
+        return [(False, 0)]
+    # Every window of a phase is then equally far from a 16-byte boundary. The weights shift by
+    # that much, behind zeros that an offset or a zero point would fill.
+    if work.sizes[-1] * pixel_bytes % 16 == 0 and not work.has_asymmetric_weights:
+        return [(False, 0), (True, 0), (True, 16 // math.gcd(last.stride * pixel_bytes, 16))]
+    return [(False, 0), (True, 0)]
+
+
 def grids(work: Workload) -> list[Grid]:
-    last = work.axes[-1]
-    contiguous = last.dilation == last.input_dilation == 1 and not last.flip
-    can_fold = work.is_compact and work.groups == 1 and last.taps > 1 and contiguous
-    folds = (False, True) if can_fold else (False,)
-    made = (make_grid(work, halo, fold) for fold in folds for halo in range(len(work.axes) + 1))
+    halos = range(len(work.axes) + 1)
+    made = (make_grid(work, halo, *fold) for fold in _folds(work) for halo in halos)
     return [grid for grid in dict.fromkeys(made) if grid is not None]

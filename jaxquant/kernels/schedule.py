@@ -22,12 +22,21 @@ class Loader(enum.IntEnum):
     GATHER = 0
     TMA = 1
     UNALIGNED = 2
+    WINDOW = 3
 
 
 class Weights(enum.IntEnum):
     STREAMED = 0
     RESIDENT = 1
     REBUILT = 2
+
+
+class Sharing(enum.IntEnum):
+    """Two consumers share each tile, or take alternate tiles: in turn, or each at its own pace."""
+
+    COOPERATIVE = 0
+    IN_TURN = 1
+    INDEPENDENT = 2
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -47,7 +56,7 @@ class Schedule:
     grid: Grid
     loader: Loader
     weights: Weights
-    cooperative: bool  # the consumers share each tile, rather than take tiles in turn
+    sharing: Sharing
     split: int  # blocks of a cluster that share the sum of a tile
     steps: int  # of 32 elements, in a stage
     merged: int  # groups that make up a span, whose weights are then block-diagonal
@@ -57,13 +66,17 @@ class Schedule:
     w_stages: int = 2
 
     @property
+    def cooperative(self) -> bool:
+        return self.sharing == Sharing.COOPERATIVE
+
+    @property
     def width(self) -> int:
         """Output channels of a tile."""
         return _CONSUMER_CHANNELS * (self.kernel.consumers if self.cooperative else 1)
 
-    @property
+    @functools.cached_property
     def run(self) -> int:
-        return self.merged * self.work.group_in * self.grid.fold
+        return self.grid.run(self.work, self.merged)
 
     @property
     def run_blocks(self) -> int:
@@ -124,10 +137,11 @@ class Schedule:
         """`Schedule` of common/tiling.h, followed by the grid's tables."""
         grid, work = self.grid, self.work
         return (
-            *(self.loader, self.weights, self.cooperative, self.split, self.band, self.max_blocks),
+            *(self.loader, self.weights, self.sharing, self.split, self.band, self.max_blocks),
             *(self.steps, self.rows, self.x_stages, self.w_stages),
             self.shared_bytes(self.x_stages, self.w_stages),
-            *(self.merged * work.group_in, self.merged * work.group_out, grid.fold, *grid.pitch),
+            *(self.merged * work.group_in, self.merged * work.group_out, grid.fold),
+            *(grid.interleave or 1, self.run, *grid.pitch),
             *(len(grid.phases), len(grid.passes), sum(grid.tap_counts), *grid.words()),
         )
 
@@ -138,7 +152,7 @@ class Schedule:
             "halo": self.grid.halo > 0,
             "folded": self.grid.fold > 1,
             self.weights.name.lower(): self.weights != Weights.STREAMED,
-            "alternating": not self.cooperative,
+            self.sharing.name.lower(): not self.cooperative,
             f"split{self.split}": self.split > 1,
         }
         return "/".join([self.kernel.name, *(trait for trait, holds in traits.items() if holds)])
@@ -157,16 +171,27 @@ def _with_stages(schedule: Schedule, device: Device) -> Schedule | None:
     else:
         return None
     taps = max((len(one.taps) for one in schedule.grid.passes), default=1)
+    # Each stage costs time to set up, so there are no more than a block can fill.
+    columns = schedule.tile_columns
+    rounds = _ceil_div(schedule.tile_rows * columns, max(schedule.multiprocessors - columns, 1))
+    needed = rounds * _ceil_div(len(schedule.grid.passes) * schedule.run_blocks, schedule.split)
+    x_limit, w_limit = min(needed + 1, _MAX_X_STAGES), min(needed * taps, _MAX_W_STAGES)
     while True:
         x_first = [(x_stages + 1, w_stages), (x_stages, w_stages + streamed)]
         x_is_behind = (x_stages - 1) * taps < w_stages
         for x, w in x_first if x_is_behind else x_first[::-1]:
-            allowed = x <= _MAX_X_STAGES and (w <= _MAX_W_STAGES or not streamed)
+            allowed = x <= x_limit if x > x_stages else w <= w_limit
             if allowed and (x, w) != (x_stages, w_stages) and schedule.shared_bytes(x, w) <= room:
                 x_stages, w_stages = x, w
                 break
         else:
-            return replace(schedule, occupancy=occupancy, x_stages=x_stages, w_stages=w_stages)
+            break
+    if schedule.sharing == Sharing.INDEPENDENT:  # each stage must always serve the same consumer
+        counts = (len(phase.passes) * schedule.run_blocks or 1 for phase in schedule.grid.phases)
+        x_stages -= x_stages % (2 * math.lcm(*counts))
+    if x_stages == 0:
+        return None
+    return replace(schedule, occupancy=occupancy, x_stages=x_stages, w_stages=w_stages)
 
 
 def kernels_for(work: Workload, arch: int) -> list[Kernel]:
@@ -195,16 +220,25 @@ def _depths(work: Workload, kernel: Kernel, run: int) -> list[int]:
     steps = min(kernel.max_steps, 1 << (_ceil_div(run, STEP) - 1).bit_length())
     if work.is_integer and work.scale_group:  # each stage is scaled as a whole
         steps = math.gcd(steps, work.scale_group // STEP)
-    return [steps, steps // 2] if steps > 1 else [steps]
+    return [count for count in (steps, steps // 2, steps // 4) if count]
 
 
-def _loader(work: Workload, grid: Grid, merged: int, arch: int) -> Loader:
+def _loader(work: Workload, grid: Grid, merged: int, steps: int, arch: int) -> Loader:
     span = merged * work.group_in
+    if grid.interleave:
+        return Loader.WINDOW
     if grid.fold > 1 or math.gcd(span, work.groups * work.group_in) * work.x_bytes % 16:
         return Loader.UNALIGNED
-    # TMA would bring the next group's channels where a step needs zeros.
-    whole_steps = work.groups == merged or span % STEP == 0
+    # TMA would bring the next group's channels where a stage needs zeros.
+    whole_steps = work.groups == merged or span % (steps * STEP) == 0
     return Loader.TMA if arch == 90 and whole_steps and grid.is_identity(work) else Loader.GATHER
+
+
+def _compatible(grid: Grid, weights: Weights, sharing: Sharing, split: int) -> bool:
+    if weights != Weights.STREAMED:
+        return split == 1
+    alike = len({(len(phase.passes), phase.tap_count) for phase in grid.phases}) == 1
+    return sharing == Sharing.COOPERATIVE or (sharing == Sharing.IN_TURN and split == 1 and alike)
 
 
 def schedules(work: Workload, device: Device, arch: int) -> Iterator[Schedule]:
@@ -213,18 +247,18 @@ def schedules(work: Workload, device: Device, arch: int) -> Iterator[Schedule]:
     ):
         if kernel.pixels + grid.halo > _MAX_ROWS:
             continue
-        loader = _loader(work, grid, merged, arch)
         modes = [Weights.REBUILT] if work.is_compact else [Weights.STREAMED, Weights.RESIDENT]
-        for weights, cooperative, steps, split in itertools.product(
+        for weights, sharing, steps, split in itertools.product(
             modes,
-            (True, False)[: kernel.consumers],
-            _depths(work, kernel, merged * work.group_in * grid.fold),
+            Sharing if kernel.consumers == 2 else [Sharing.COOPERATIVE],
+            _depths(work, kernel, grid.run(work, merged)),
             (1, 2, 4, 8) if arch == 90 and kernel.sum != "affine" else (1,),
         ):
-            if split > 1 and not (cooperative and weights == Weights.STREAMED):
+            if not _compatible(grid, weights, sharing, split):
                 continue
+            loader = _loader(work, grid, merged, steps, arch)
             draft = Schedule(
-                work, kernel, grid, loader, weights, cooperative, split, steps, merged,
+                work, kernel, grid, loader, weights, sharing, split, steps, merged,
                 device.multiprocessors,
             )  # fmt: skip
             tiles = draft.tile_rows * draft.tile_columns

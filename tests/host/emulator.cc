@@ -13,11 +13,12 @@ int staged_code(const Plan& plan, const Tile& tile, const Entry& pass, int posit
   const Problem& p = plan.problem;
   const GridPoint point = plan.point(position);
   const int channel = tile.x_channel + k;
-  const int sample = least(point.sample, p.batch - 1);
+  const int sample = plan.real_sample(point);
   const int padding = p.x_encoding.zero(sample, least(channel, p.in_channels - 1));
   int64_t index = -1;
-  if (plan.schedule.loader == Loader::kUnaligned) {
-    const RowSource source = plan.row_source(point, pass, tile);
+  if (plan.schedule.loader >= Loader::kUnaligned) {
+    const RowSource source =
+        plan.window_mask ? plan.window_source(point, pass) : plan.row_source(point, pass, tile);
     if (k < source.lo || k >= source.hi) return padding;
     index = source.first + k;
   } else {
@@ -44,16 +45,19 @@ int sum(const Plan& plan, const Tile& tile, int position, int channel) {
       plan.problem.x_encoding.zero(plan.point(position).sample, plan.group_out.divide(channel));
   int total = 0;
   for (int rank = 0; rank < plan.schedule.split; ++rank) {
-    for (Walk walk(plan, tile, rank); walk.left > 0; walk.next()) {
-      const Entry& pass = plan.pass(walk.pass);
-      for (int tap = pass.first; tap < plan.pass(walk.pass + 1).first; ++tap) {
-        for (int i = 0; i < walk.elements(plan); ++i) {
-          const int k = walk.run_block * plan.depth() + i;
-          const int code = staged_code(plan, tile, pass, position + plan.taps[tap].row, k);
-          total += (code - zero) * weight_code(plan, tile, channel, tap, k);
-        }
+    // The loader follows the walk by stages and the consumer by chunks.
+    Walk loader(plan, tile, rank);
+    for (Walk walk(plan, tile, rank); walk.chunks > 0; walk.next_chunk()) {
+      const Tap tap = plan.taps[walk.tap];
+      for (int i = 0; i < loader.elements(plan); ++i) {
+        const int code = staged_code(plan, tile, plan.pass(loader.pass), position + tap.row,
+                                     loader.run_block * plan.depth() + i);
+        const int k = walk.run_block * plan.depth() + i;
+        total += (code - zero) * weight_code(plan, tile, channel, walk.tap, k);
       }
+      if (tap.ends_pass) loader.next_stage();
     }
+    require(loader.stages == 0, "the loader and the consumer disagree on the stages");
   }
   return total;
 }
