@@ -100,15 +100,13 @@ class PlanBuilder {
               "the schedule's tables are out of order");
       entry.first = words[3];
     }
-    for (int i = 0; i < s_.taps; ++i, words += 2) {
+    for (int i = 0, pass = 0; i < s_.taps; ++i, words += 2) {
       require(words[0] >= 0 && words[0] < least(p_.taps() / s_.fold, 1 << 15) && words[1] >= 0 &&
                   words[1] <= s_.rows - kernel_.pixels,
               "tap ", i, " is out of range");
-      plan_.taps[i].weight = words[0];
-      plan_.taps[i].row = words[1];
+      pass += i == plan_.pass(pass + 1).first;
+      plan_.taps[i] = Tap(words[0], words[1], i + 1 == plan_.pass(pass + 1).first);
     }
-    for (int pass = 1; pass <= s_.passes; ++pass)
-      plan_.taps[plan_.pass(pass).first - 1].ends_pass = 1;
   }
 
   void count_tiles() {
@@ -223,6 +221,7 @@ class PlanBuilder {
                                 reinterpret_cast<uintptr_t>(p_.w_offset) | p_.out_channels * 4u;
     plan_.scales_by_tma = kernel_.arch >= 90 && arrays && alignment % 16 == 0 && !plan_.rebuilt() &&
                           (scale_depth == plan_.depth() || scale_depth == p_.group_size);
+    plan_.resident_codes = !plan_.streamed() && !arrays;
     m.slab_bytes = s_.steps * step_bytes(kernel_.bits);
     m.scale_rows = arrays ? plan_.depth() / scale_depth : 0;
     m.scale_array_bytes = m.scale_rows * plan_.width * 4;

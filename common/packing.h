@@ -12,12 +12,22 @@ JQ_INLINE constexpr int step_bytes(int bits) { return kSlab * kStep * bits / 8; 
 
 JQ_INLINE constexpr bool is_compact(int in_channels) { return in_channels <= kStep / 2; }
 
-// Where element `k` of a channel lies in its slab, in bits. `k` counts padding too.
-JQ_INLINE constexpr int64_t bit_in_slab(int bits, int channel, int64_t k) {
-  const int pair = channel % kSlab / 2, parity = channel % 2, i = static_cast<int>(k % kStep);
-  const int element = bits == 8 ? (i / 16 * 2 + parity) * 128 + i % 16 / 2 * 16 + pair * 2 + i % 2
-                                : parity * 256 + i % 8 * 32 + pair * 4 + i / 8;
-  return (k / kStep * kSlab * kStep + element) * bits;
+// Where an element lies in its slab, in bits, is the sum of a part for its channel and a part for
+// its place `k` along the sum, which counts padding too.
+JQ_INLINE constexpr uint32_t channel_bit(uint32_t channel) {
+  return channel % 2 * 1024 + channel % kSlab / 2 * 16;
+}
+
+template <typename Index>
+JQ_INLINE constexpr Index depth_bit(int bits, Index k) {
+  const auto i = static_cast<uint32_t>(k);
+  return bits == 8 ? (k >> 4 << 11) + i % 16 / 2 * 128 + i % 2 * 8
+                   : (k >> 5 << 11) + i % 8 * 128 + i % kStep / 8 * 4;
+}
+
+// The code that starts at `bit` of its byte.
+JQ_INLINE constexpr int code_in(uint32_t byte, int bits, uint32_t bit) {
+  return static_cast<int32_t>(byte << (32 - bits - bit % 8)) >> (32 - bits);
 }
 
 struct PackedWeights {
@@ -27,9 +37,8 @@ struct PackedWeights {
   int32_t tap_pitch;  // elements from one tap to the next
 
   JQ_INLINE int code(int channel, int64_t k) const {
-    const int64_t bit = bit_in_slab(bits, channel, k);
-    const int byte = data[channel / kSlab * slab_bytes + bit / 8];
-    return static_cast<int8_t>(byte << (8 - bits - bit % 8)) >> (8 - bits);
+    const int64_t bit = channel_bit(channel) + depth_bit(bits, k);
+    return code_in(data[channel / kSlab * slab_bytes + (bit >> 3)], bits, bit);
   }
 };
 

@@ -82,8 +82,18 @@ struct alignas(8) Entry {
   uint16_t first;
 };
 
-struct Tap {
-  uint32_t weight : 15, ends_pass : 1, row : 16;
+// One word, so that it takes one load.
+class Tap {
+ public:
+  Tap() = default;
+  Tap(uint32_t weight, uint32_t row, bool ends_pass) : bits_(row << 16 | weight << 1 | ends_pass) {}
+
+  JQ_INLINE int row() const { return bits_ >> 16; }
+  JQ_INLINE int weight() const { return bits_ >> 1 & 0x7fff; }
+  JQ_INLINE bool ends_pass() const { return bits_ & 1; }
+
+ private:
+  uint32_t bits_;
 };
 
 // Byte offsets and sizes in shared memory. The weights' ring starts at 0.
@@ -125,6 +135,7 @@ struct Plan {
   int32_t positions, tiles, blocks, full_bands, split_shift;
   int32_t in_order;  // positions are output pixels
   int32_t scales_by_tma;
+  int32_t resident_codes;    // the weights stay in shared memory and have no scales there
   int32_t window_mask;       // elements in 16 bytes less one for the window loader, and otherwise 0
   int32_t pixels, width;     // of a tile
   int32_t run_blocks;        // stages that the run takes
@@ -134,7 +145,7 @@ struct Plan {
   int32_t watches_nan;
   Route route;
   Entry entries[kMaxEntries];
-  Tap taps[kMaxTaps];
+  Tap taps[kMaxTaps + 1];  // the mainloop looks one ahead
 
   JQ_INLINE const Entry& phase(int index) const { return entries[index]; }
   JQ_INLINE const Entry& pass(int index) const { return entries[schedule.phases + 1 + index]; }
@@ -234,9 +245,8 @@ struct Plan {
     return group_out.divide(channel - t.channel_begin) * problem.group_in + window_lead(t.phase);
   }
 
-  JQ_INLINE int rebuilt_code(int channel, int tap, int element) const {
-    const int length = rebuilt_length.value();
-    return problem.weights.code(channel, taps[tap].weight * length + element);
+  JQ_INLINE int rebuilt_element(int tap, int element) const {
+    return taps[tap].weight() * rebuilt_length.value() + element;
   }
 };
 

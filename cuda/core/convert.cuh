@@ -29,29 +29,18 @@ class Converter {
     return Kernel::kIntegerSums ? static_cast<float>(static_cast<int>(sum)) : __uint_as_float(sum);
   }
 
-  JQ_DEVICE void run(uint32_t (&sums)[kSums], Corrections corrections) const {
+  JQ_DEVICE void run(uint32_t (&sums)[kSums]) const {
     if constexpr (is_code(kType)) {
       if (plan_.route == Route::kClampedCodes) {
-        // Packing saturates, so a clamp to the top of int8 is free.
-        const bool plain = e_.out_type == DType::kS8 &&
-                           !either([](C k) { return k.late_zero != 0 || k.hi < 127; });
-        if (e_.residual) {
-          plain ? to_codes<true, true>(sums, corrections)
-                : to_codes<true, false>(sums, corrections);
-        } else {
-          plain ? to_codes<false, true>(sums, corrections)
-                : to_codes<false, false>(sums, corrections);
-        }
+        e_.residual ? choose_bounds<true>(sums) : choose_bounds<false>(sums);
         return;
       }
     }
     if constexpr (kType != DType::kF32) {
       if (plan_.route == Route::kClampedHalves) {
-        return e_.residual ? to_halves<true>(sums, corrections)
-                           : to_halves<false>(sums, corrections);
+        return e_.residual ? to_halves<true>(sums) : to_halves<false>(sums);
       }
     }
-    if constexpr (Kernel::kIntegerSums) corrections.apply(sums);
     if (is_code(kType) && e_.out_type == DType::kS32) {
       constexpr int kShift = Kernel::kIntegerSums ? 8 - Kernel::kBits : 0;
       staging_.template for_each_pair<int2>(
@@ -72,9 +61,8 @@ class Converter {
     return __any_sync(kAllLanes, test(c_[0]) || test(c_[1]));
   }
 
-  JQ_DEVICE float scaled(uint32_t sum, const Corrections& corrections, int odd) const {
-    return fmaf(real(Kernel::kIntegerSums ? sum - corrections.of[odd] : sum), c_[odd].multiplier,
-                c_[odd].addend);
+  JQ_DEVICE float scaled(uint32_t sum, int odd) const {
+    return fmaf(real(sum), c_[odd].multiplier, c_[odd].addend);
   }
 
   // A byte placed in the significand of 2^23 converts without an instruction of its own.
@@ -90,8 +78,23 @@ class Converter {
 
   JQ_DEVICE uint32_t out_flip() const { return e_.out_type == DType::kU8 ? 0x80808080 : 0; }
 
-  template <bool kResidual, bool kPlain>
-  JQ_DEVICE void to_codes(const uint32_t (&sums)[kSums], const Corrections& corrections) const {
+  // Packing saturates to int8 and can apply a ReLU, so those two clamps are free.
+  enum class Bounds { kInt8, kRelu, kAny };
+
+  template <bool kResidual>
+  JQ_DEVICE void choose_bounds(const uint32_t (&sums)[kSums]) const {
+    const bool is_int8 = e_.out_type == DType::kS8;
+    const auto all_from = [&](float lo) {
+      return is_int8 && !either([&](C k) { return k.late_zero != 0 || k.hi < 127 || k.lo != lo; });
+    };
+    const bool saturates = all_from(-128), rectifies = all_from(0);
+    saturates   ? to_codes<kResidual, Bounds::kInt8>(sums)
+    : rectifies ? to_codes<kResidual, Bounds::kRelu>(sums)
+                : to_codes<kResidual, Bounds::kAny>(sums);
+  }
+
+  template <bool kResidual, Bounds kBounds>
+  JQ_DEVICE void to_codes(const uint32_t (&sums)[kSums]) const {
     constexpr int kPitch = 16 * kConsumerChannels;
     const uint32_t rows = staging_.matrix_row();
     uint32_t next[2] = {};
@@ -107,13 +110,14 @@ class Converter {
 #pragma unroll
         for (int byte = 0; byte < 4; ++byte) {
           const int odd = byte % 2;
-          float x = scaled(sums[8 * j + 4 * half + 2 * odd + byte / 2], corrections, odd);
+          float x = scaled(sums[8 * j + 4 * half + 2 * odd + byte / 2], odd);
           if (kResidual) x = plus_code(x, words[half], byte, c_[odd]);
-          if (!kPlain) x = fminf(with_late_zero(x, c_[odd]), c_[odd].hi);
-          v[byte] = fmaxf(x, c_[odd].lo);
+          if (kBounds == Bounds::kAny)
+            x = clamp(with_late_zero(x, c_[odd]), c_[odd].lo, c_[odd].hi);
+          v[byte] = kBounds == Bounds::kRelu ? fmaxf(x, 0) : x;
         }
-        words[half] =
-            ptx::pack_int8(v[0], v[1], ptx::pack_int8(v[2], v[3])) ^ (kPlain ? 0 : out_flip());
+        words[half] = ptx::pack_int8(v[0], v[1], ptx::pack_int8(v[2], v[3])) ^
+                      (kBounds == Bounds::kAny ? out_flip() : 0);
       }
       ptx::store_two_transposed(rows + j * kPitch, words);
     }
@@ -130,7 +134,7 @@ class Converter {
 
   // Rounding keeps the order of values, so the clamp can work on packed pairs.
   template <bool kResidual>
-  JQ_DEVICE void to_halves(const uint32_t (&sums)[kSums], const Corrections& corrections) const {
+  JQ_DEVICE void to_halves(const uint32_t (&sums)[kSums]) const {
     using Pair = std::conditional_t<kType == DType::kF16, __half2, __nv_bfloat162>;
     Pair lo, hi;
     pack(lo, c_[0].lo, c_[1].lo);
@@ -138,7 +142,7 @@ class Converter {
     staging_.template for_each_pair<uint32_t>(sums, 0, [&](uint32_t& slot, uint32_t a, uint32_t b) {
       const float2 residual = kResidual ? unpack(bit_cast<Pair>(slot)) : float2{-0.f, -0.f};
       Pair pair;
-      pack(pair, scaled(a, corrections, 0) + residual.x, scaled(b, corrections, 1) + residual.y);
+      pack(pair, scaled(a, 0) + residual.x, scaled(b, 1) + residual.y);
       slot = bit_cast<uint32_t>(__hmin2_nan(__hmax2_nan(pair, lo), hi));
     });
   }

@@ -39,17 +39,16 @@ class TileEpilogue {
     }
   }
 
-  JQ_DEVICE void finish(uint32_t (&sums)[kSums], Corrections corrections) const {
+  JQ_DEVICE void finish(uint32_t (&sums)[kSums]) const {
     if (channels_.end <= channels_.begin) return;
     const Staging<kPixels> staging(block_, tables_, consumer_, thread_);
     ptx::wait_for_copies();
     const bool can_stage = foldable_ && plan_.store_unit && (!plan_.watches_nan || is_finite(sums));
     if (!ptx::named_all(kConsumerBarrier + consumer_, kWarpgroup, can_stage)) {
-      if constexpr (Kernel::kIntegerSums) corrections.apply(sums);
       finish_by_element(sums, staging);
       return;
     }
-    Converter<Kernel>(plan_, tables_, staging).run(sums, corrections);
+    Converter<Kernel>(plan_, tables_, staging).run(sums);
     sync();
     staging.template transfer<false>(channels_);
   }

@@ -40,7 +40,7 @@ JQ_DEVICE void load_group(GroupScale (&pair)[2], const Plan& plan, uint32_t addr
 template <DType kType, int kBits>
 JQ_DEVICE uint32_t fragment_offset(uint32_t lane) {
   const uint32_t matrix = lane / 8, row = lane % 8;
-  if (kType == DType::kF32) return bit_in_slab(kBits, lane / 4 * 2, lane % 4) / 8;
+  if (kType == DType::kF32) return (channel_bit(lane / 4 * 2) + depth_bit(kBits, lane % 4)) / 8;
   if (is_code(kType) && kBits == 4) {
     return matrix / 2 * 128 + (row / 2 % 2 * 4 + matrix % 2 * 2 + row % 2) * 16;
   }
@@ -52,6 +52,12 @@ template <DType kType, int kBits, int kSteps>
 struct Fragments {
   static constexpr int kCount = kSteps * size_of(kType);  // an instruction is 32 bytes deep
   uint32_t a[kCount][4];
+
+  template <typename Visit>
+  JQ_DEVICE void for_each(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < kCount * 4; ++i) visit(a[i / 4][i % 4]);
+  }
 
   // Codes as int8. Those of four bits come out times 16.
   JQ_DEVICE void load_codes(uint32_t address, int lane) {
@@ -148,11 +154,21 @@ struct Fragments {
   }
 
   static JQ_DEVICE uint32_t to_tf32(uint32_t address, int odd, int k, const GroupScale& g) {
-    const int bit = bit_in_slab(kBits, odd, k);
-    const uint32_t unit = kBits == 8 ? ptx::load_byte(address + bit / 8)
-                                     : ptx::shared<uint16_t>(address + bit / 16 * 2);
-    const int code = static_cast<int>(unit << (32 - kBits - bit % 16)) >> (32 - kBits);
+    const uint32_t bit = channel_bit(odd) + depth_bit(kBits, k);
+    const int code = code_in(ptx::load_byte(address + bit / 8), kBits, bit);
     return ptx::round_to_tf32(static_cast<float>(code - g.zero) * g.scale + g.offset);
+  }
+};
+
+// The fragments of several taps.
+template <typename One, int kTaps>
+struct FragmentGroup {
+  One of[kTaps];
+
+  template <typename Visit>
+  JQ_DEVICE void for_each(Visit visit) {
+#pragma unroll
+    for (One& one : of) one.for_each(visit);
   }
 };
 

@@ -62,6 +62,7 @@ JQ_DEVICE void consume(const Block& block, int warp) {
   const Tables tables(block, consumer);
   TileEpilogue<Kernel> epilogue(block, tables, consumer, thread);
   Ring x_ring = block.x_ring(), w_ring = block.w_ring();
+  Corrections settled;
   const int first = block.first_tile() + (alternates ? consumer * block.tile_stride() : 0);
 #pragma unroll 1
   for (int index = first; index < plan.tiles; index += block.tile_stride() << alternates) {
@@ -75,17 +76,15 @@ JQ_DEVICE void consume(const Block& block, int warp) {
                               w_ring, sums);
     epilogue.prepare(tile);
     __syncwarp();
+    if (index == first) mainloop.settle(settled);
     // Taking turns keeps one warpgroup on the tensor cores while the other is in its epilogue.
     if (in_turn && follows_other) ptx::named_sync(kTurnBarrier + consumer, 2 * kWarpgroup);
     const bool hands_over = in_turn && index + block.tile_stride() < plan.tiles;
-    Corrections corrections = mainloop.run(hands_over ? kTurnBarrier + 1 - consumer : 0);
+    mainloop.run(hands_over ? kTurnBarrier + 1 - consumer : 0, settled);
     if constexpr (ptx::kHopper && Kernel::kSum != Sum::kAffine) {
-      if (plan.split_shift) {
-        if constexpr (Kernel::kIntegerSums) corrections.apply(sums);
-        reduce_split<Kernel>(block, consumer, ptx::opaque(thread), sums);
-      }
+      if (plan.split_shift) reduce_split<Kernel>(block, consumer, ptx::opaque(thread), sums);
     }
-    epilogue.finish(sums, corrections);
+    epilogue.finish(sums);
     __syncwarp();
   }
 }

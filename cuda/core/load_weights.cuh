@@ -52,7 +52,7 @@ JQ_DEVICE void for_each_chunk(const Block& block, Load load) {
 JQ_DEVICE void copy_code_box(const Plan& plan, const TensorMaps& maps, const Tile& tile,
                              const Walk& walk, uint32_t stage, uint32_t full) {
   ptx::copy_box(stage, &maps.codes, 0, walk.run_block * plan.schedule.steps,
-                plan.taps[walk.tap].weight, tile.channel / kSlab, full);
+                plan.taps[walk.tap].weight(), tile.channel / kSlab, full);
 }
 
 template <int kBits>
@@ -62,7 +62,7 @@ JQ_DEVICE void copy_codes(const Block& block, const Tile& tile, const Walk& walk
   const int slabs = ceil_div(least(tile.channel_end - tile.channel, plan.width), kSlab);
   const int bytes = ceil_div(walk.elements(plan), kStep) * step_bytes(kBits);
   const int64_t k =
-      int64_t{plan.taps[walk.tap].weight} * weights.tap_pitch + walk.run_block * plan.depth();
+      int64_t{plan.taps[walk.tap].weight()} * weights.tap_pitch + walk.run_block * plan.depth();
   const uint8_t* from =
       weights.data + tile.channel / kSlab * weights.slab_bytes + k * (kSlab * kBits / 8);
 #pragma unroll 1
@@ -125,36 +125,53 @@ JQ_DEVICE void rebuild_weights(const Block& block, int thread) {
   const Plan& plan = block.plan;
   const Tile tile = plan.tile(block.first_tile());
   const Walk walk(plan, tile, 0);
+  const PackedWeights& weights = plan.problem.weights;
+  const uint32_t row = thread & (plan.width - 1),
+                 channel = least(tile.channel + row, tile.channel_end - 1);
+  const uint8_t* codes =
+      weights.data + channel / kSlab * weights.slab_bytes + channel_bit(channel) / 8;
+  // The threads that read a slab fetch it between them, while the stages are cleared.
+  for (uint32_t byte = (thread / plan.width * kSlab + channel % kSlab) * 128;
+       byte < weights.slab_bytes; byte += kThreads / plan.width * kSlab * 128) {
+    ptx::prefetch(codes - channel_bit(channel) / 8 + byte);
+  }
   const int taps = walk.taps(), code_bytes = plan.width / kSlab * plan.shared.slab_bytes;
-  for (int stage = 0; stage < taps * plan.run_blocks; ++stage) {
-    for (int byte = thread * 16; byte < code_bytes; byte += kThreads * 16) {
+#pragma unroll 1
+  for (int byte = thread * 16; byte < code_bytes; byte += kThreads * 16) {
+#pragma unroll 4
+    for (int stage = 0; stage < walk.chunks; ++stage) {
       ptx::shared<uint4>(block.base + stage * plan.shared.w_stage_bytes + byte) =
           make_uint4(0, 0, 0, 0);
     }
   }
   ptx::named_sync(kRebuildBarrier, kThreads);
-  const int row = thread & (plan.width - 1), channel = tile.channel + row;
-  const int length = plan.rebuilt_length.value();
-  const int count = channel < tile.channel_end ? taps * length : 0;
-  const int start = plan.rebuilt_start(tile, channel), stride = kThreads / plan.width;
-  const int depth_shift = __ffs(plan.depth()) - 1;
-  // In batches, so that the loads of a batch are in flight together.
-  constexpr int kBatch = 4;
-  for (int first = thread / plan.width; first < count; first += kBatch * stride) {
-    int codes[kBatch];
-    uint32_t to[kBatch];
+
+  const int count = tile.channel + row < tile.channel_end ? taps * plan.rebuilt_length.value() : 0;
+  const int start = plan.rebuilt_start(tile, channel), depth_shift = __ffs(plan.depth()) - 1;
+  const int stride = plan.width == kConsumerChannels ? kThreads / kConsumerChannels : 2;
+  const uint32_t own = block.base + row / kSlab * plan.shared.slab_bytes + channel_bit(row) / 8;
+  const auto spread = [&](auto bits) {
+    // In batches, so that the loads of a batch are in flight together.
+    constexpr int kBatch = 5;
+#pragma unroll 1
+    for (int first = plan.width == kConsumerChannels ? thread / kConsumerChannels : thread / 128;
+         first < count; first += kBatch * stride) {
+      uint32_t bytes[kBatch], from[kBatch], to[kBatch];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      int tap = least(first + i * stride, count - 1);
-      const int element = plan.rebuilt_length.take(tap), k = start + element;
-      codes[i] = plan.rebuilt_code(channel, walk.first_tap + tap, element);
-      to[i] = block.base + ((k >> depth_shift) * taps + tap) * plan.shared.w_stage_bytes +
-              row / kSlab * plan.shared.slab_bytes +
-              bit_in_slab(8, row, k & (plan.depth() - 1)) / 8;
+      for (int i = 0; i < kBatch; ++i) {
+        int tap = least(first + i * stride, count - 1);
+        const int element = plan.rebuilt_length.take(tap), k = start + element;
+        from[i] = depth_bit<uint32_t>(bits, plan.rebuilt_element(walk.first_tap + tap, element));
+        bytes[i] = __ldg(codes + from[i] / 8);
+        to[i] = own + ((k >> depth_shift) * taps + tap) * plan.shared.w_stage_bytes +
+                depth_bit<uint32_t>(8, k & (plan.depth() - 1)) / 8;
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) ptx::store_byte(to[i], code_in(bytes[i], bits, from[i]));
     }
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) ptx::store_byte(to[i], codes[i]);
-  }
+  };
+  weights.bits == 8 ? spread(std::integral_constant<int, 8>{})
+                    : spread(std::integral_constant<int, 4>{});
   ptx::named_sync(kRebuildBarrier, kThreads);
 }
 

@@ -84,7 +84,7 @@ class XLoader {
 
   // The rows that a pass's taps reach; its last tap starts furthest down.
   JQ_DEVICE int rows(const Walk& walk) const {
-    return plan_.pixels + plan_.taps[plan_.pass(walk.pass + 1).first - 1].row;
+    return plan_.pixels + plan_.taps[plan_.pass(walk.pass + 1).first - 1].row();
   }
 
   JQ_DEVICE void load_box(const Tile& tile, const Walk& walk, uint32_t stage, uint32_t barrier,

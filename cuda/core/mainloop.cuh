@@ -10,6 +10,12 @@
 
 namespace jq {
 
+// What x's zero point adds to each sum of the thread's even and odd channel. Wrapping on the way
+// is harmless, because a corrected sum fits.
+struct Corrections {
+  uint32_t of[2] = {0, 0};
+};
+
 template <typename Kernel>
 class Mainloop {
   static constexpr DType kType = Kernel::kType;
@@ -46,28 +52,55 @@ class Mainloop {
     }
   }
 
+  // Once for a block whose weights are resident: waits for them, and finds the corrections that
+  // all its tiles share.
+  JQ_DEVICE void settle(Corrections& shared) {
+    if (!has_own_loop()) return;
+    w_ring_.rewind();
+#pragma unroll 1
+    for (int chunk = 0; chunk < walk_.chunks; ++chunk, w_ring_.advance()) {
+      w_ring_.wait_until_full();
+      if constexpr (is_code(kType)) {
+#pragma unroll 2
+        for (int step = 0; has_x_zero() && step < plan_.schedule.steps; ++step) {
+          Fragments<kType, kBits, 1> weights;
+          weights.load_codes(block_.w_stage(w_ring_) + codes_offset_ + step * step_bytes(kBits),
+                             block_.lane);
+          add_to_channel_sums(weights);
+        }
+      }
+    }
+    if (is_code(kType) && has_x_zero()) shared = corrections();
+  }
+
   // Arrives at the named barrier `handover`, unless that is 0, once the last product is under way.
-  JQ_DEVICE Corrections run(int handover) {
+  JQ_DEVICE void run(int handover, const Corrections& settled) {
     handover_ = handover;
+    settled_ = settled;
     if (!plan_.streamed()) w_ring_.rewind();
 #pragma unroll
     for (float& unit : per_unit_) unit = __uint_as_float(0x7f000000 - __float_as_uint(unit));
     if (walk_.chunks > 0) {
       choose_steps<Kernel::kSteps>();
     } else {
-      clear();
+      start_from({});
       hand_over();
     }
     if constexpr (kSum == Sum::kAffine) {
       if (plan_.problem.scale_groups == 1) flush_affine<int64_t>();
     }
-    return Kernel::kIntegerSums && has_x_zero() ? corrections() : Corrections{};
   }
 
  private:
-  JQ_DEVICE void clear() {
+  // Resident codes need no barriers, scales or sums, which leaves a much shorter loop.
+  JQ_DEVICE bool has_own_loop() const { return kOverlap && plan_.resident_codes; }
+
+  JQ_DEVICE void start_from(const Corrections& corrections) {
 #pragma unroll
-    for (int i = 0; i < kSums; ++i) result_[i] = products_[i] = x_sums_[i] = 0;
+    for (int i = 0; i < kSums; ++i) {
+      result_[i] = is_code(kType) ? -corrections.of[i / 2 % 2] : 0;
+      products_[i] = x_sums_[i] = 0;
+    }
   }
 
   JQ_DEVICE void hand_over() const {
@@ -82,6 +115,9 @@ class Mainloop {
       if (plan_.schedule.steps < kSteps) return choose_steps<kSteps / 2>();
     }
     const Problem& p = plan_.problem;
+    if constexpr (kOverlap) {
+      if (has_own_loop()) return resident_loop<kSteps>();
+    }
     if constexpr (is_code(kType)) {
       // Under codes, kAffine stands for keeping the sums of the weights.
       if (kSum == Sum::kAffine || has_x_zero()) return loop<kSteps, Form::kAffine>();
@@ -94,18 +130,17 @@ class Mainloop {
     }
   }
 
-  template <int kSteps, Form kForm>
-  JQ_DEVICE void loop() {
-    Fragments<kType, kBits, kSteps> first, second = {};
-    clear();
+  template <typename Weights, typename Chunk>
+  JQ_DEVICE void repeat(Chunk chunk) {
+    Weights first, second = {};
     tap_ = plan_.taps[walk_.tap];
     must_fence_ = is_gathered();
 #pragma unroll 1
     do {
-      chunk<kForm>(first);
+      chunk(first);
       if constexpr (kOverlap) {
         if (walk_.chunks == 0) break;
-        chunk<kForm>(second);
+        chunk(second);
       }
     } while (walk_.chunks > 0);
     hand_over();
@@ -115,9 +150,68 @@ class Mainloop {
       ptx::barrier_arrive(finished_stage_, finished_stage_);
       // Never stored. Without a use, ptxas finds `second` undefined at the first wait, keeps its
       // registers from the start of the kernel, and runs out of them.
+      if (plan_.tiles < 0) second.for_each([](uint32_t value) { ptx::store_byte(0, value); });
+    }
+  }
+
+  template <int kSteps, Form kForm>
+  JQ_DEVICE void loop() {
+    start_from({});
+    repeat<Fragments<kType, kBits, kSteps>>([&](auto& weights) { chunk<kForm>(weights); });
+    if constexpr (Kernel::kIntegerSums && kForm == Form::kAffine) {
+      const Corrections correction = corrections();
 #pragma unroll
-      for (const auto& a : second.a)
-        ptx::store_if(plan_.tiles < 0, nullptr, {a[0], a[1], a[2], a[3]});
+      for (int i = 0; i < kSums; ++i) result_[i] -= correction.of[i / 2 % 2];
+    }
+  }
+
+  // Shallow stages take two taps at a time, or the loop would take longer than its products.
+  template <int kSteps>
+  JQ_DEVICE void resident_loop() {
+    constexpr int kTaps = 2 * kSteps <= Kernel::kSteps ? 2 : 1, kRowBytes = row_bytes(kSteps);
+    uint32_t codes = block_.base + codes_offset_;
+    start_from(settled_);
+    repeat<FragmentGroup<Fragments<kType, kBits, kSteps>, kTaps>>([&](auto& weights) {
+#pragma unroll
+      for (int i = 0; i < kTaps; ++i) {
+        const uint32_t address = codes + i * plan_.shared.w_stage_bytes;
+        if constexpr (is_code(kType)) {
+          weights.of[i].load_codes(address, block_.lane);
+        } else {
+          weights.of[i].template load_floats<Form::kCodes>(plan_, address, 0, per_unit_);
+        }
+      }
+      const Tap next = plan_.taps[walk_.tap + 1];
+      const bool paired = kTaps == 2 && !tap_.ends_pass();
+      const uint32_t x_stage = block_.x_stage(x_ring_), rows = x_stage + tap_.row() * kRowBytes;
+      x_ring_.wait_until_full();
+      if (must_fence_) ptx::fence_async_proxy();
+      if (paired) {
+        begin_products(weights);
+        add_products<kRowBytes>(weights.of[0].a, rows);
+        add_products<kRowBytes>(weights.of[kTaps - 1].a, x_stage + next.row() * kRowBytes);
+        ptx::wgmma_commit();
+      } else {
+        begin_products(weights.of[0]);
+        add_products<kRowBytes>(weights.of[0].a, rows);
+        ptx::wgmma_commit();
+      }
+      codes += plan_.shared.w_stage_bytes << paired;
+      walk_.tap += paired, walk_.chunks -= paired;
+      end_chunk(paired ? next.ends_pass() : tap_.ends_pass());
+    });
+  }
+
+  static JQ_DEVICE constexpr int row_bytes(int steps) {
+    return least(steps * kStep * size_of(kType), 128);
+  }
+
+  template <int kSteps>
+  JQ_DEVICE void add_to_channel_sums(const Fragments<kType, kBits, kSteps>& weights) {
+#pragma unroll
+    for (int i = 0; i < kSteps * 4; ++i) {
+      w_sums_[i % 4] =
+          __dp4a(static_cast<int>(weights.a[i / 4][i % 4]), 0x01010101, w_sums_[i % 4]);
     }
   }
 
@@ -127,9 +221,9 @@ class Mainloop {
 
   template <Form kForm, int kSteps>
   JQ_DEVICE void chunk(Fragments<kType, kBits, kSteps>& weights) {
-    constexpr int kRowBytes = least(kSteps * kStep * size_of(kType), 128);
+    constexpr int kRowBytes = row_bytes(kSteps);
     const uint32_t w_stage = block_.w_stage(w_ring_);
-    const uint32_t rows = block_.x_stage(x_ring_) + tap_.row * kRowBytes;
+    const uint32_t rows = block_.x_stage(x_ring_) + tap_.row() * kRowBytes;
     w_ring_.wait_until_full_with(x_ring_);
     if constexpr (ptx::kHopper) {
       if (must_fence_) ptx::fence_async_proxy();
@@ -140,29 +234,18 @@ class Mainloop {
       if (kSum == Sum::kAffine && plan_.shared.scale_rows) {
         load_group<Form::kAffine>(group_, plan_, w_stage + scales_offset_);
       }
-#pragma unroll
-      for (int i = 0; i < (kForm == Form::kAffine ? kSteps * 4 : 0); ++i) {
-        w_sums_[i % 4] =
-            __dp4a(static_cast<int>(weights.a[i / 4][i % 4]), 0x01010101, w_sums_[i % 4]);
-      }
+      if (kForm == Form::kAffine) add_to_channel_sums(weights);
     } else {
       weights.template load_floats<kForm>(plan_, w_stage + codes_offset_, w_stage + scales_offset_,
                                           per_unit_);
     }
-    issue<kRowBytes>(weights.a, rows);
+    begin_products(weights);
+    add_products<kRowBytes>(weights.a, rows);
+    if constexpr (ptx::kHopper) ptx::wgmma_commit();
     ptx::barrier_arrive(w_ring_.empty(), plan_.streamed());
     w_ring_.advance();
     terms_ += walk_.elements(plan_);
-
-    const uint32_t finishing = tap_.ends_pass ? x_ring_.empty() : 0;
-    must_fence_ = tap_.ends_pass && is_gathered();
-    x_ring_.advance(tap_.ends_pass);
-    walk_.next_chunk();
-    tap_ = plan_.taps[walk_.tap];
-    if constexpr (ptx::kHopper) ptx::wgmma_wait<kOverlap ? 1 : 0>();
-    const uint32_t finished = kOverlap ? finished_stage_ : finishing;
-    ptx::barrier_arrive(finished, finished);
-    finished_stage_ = finishing;
+    end_chunk(tap_.ends_pass());
     if constexpr (kSum != Sum::kPlain) ptx::pin(products_);
     if constexpr (kSum == Sum::kGrouped) flush_grouped<kForm == Form::kAffine>();
     if constexpr (kSum == Sum::kAffine) {
@@ -171,25 +254,39 @@ class Mainloop {
     }
   }
 
-  template <int kRowBytes, int kCount>
-  JQ_DEVICE void issue(uint32_t (&fragments)[kCount][4], uint32_t rows) {
-    uint32_t (&sums)[kSums] = kSum == Sum::kPlain ? result_ : products_;
-    uint32_t ones[4] = {0x01010101, 0x01010101, 0x01010101, 0x01010101};
+  // Moves on, and releases the stage of x whose products have finished.
+  JQ_DEVICE void end_chunk(bool ends_pass) {
+    const uint32_t finishing = ends_pass ? x_ring_.empty() : 0;
+    must_fence_ = ends_pass && is_gathered();
+    x_ring_.advance(ends_pass);
+    walk_.next_chunk();
+    tap_ = plan_.taps[walk_.tap];
+    if constexpr (ptx::kHopper) ptx::wgmma_wait<kOverlap ? 1 : 0>();
+    const uint32_t finished = kOverlap ? finished_stage_ : finishing;
+    ptx::barrier_arrive(finished, finished);
+    finished_stage_ = finishing;
+  }
+
+  template <typename Weights>
+  JQ_DEVICE void begin_products(Weights& weights) {
     if constexpr (ptx::kHopper) {
-#pragma unroll
-      for (auto& fragment : fragments) ptx::pin(fragment);
-      if constexpr (kSum == Sum::kAffine) ptx::pin(ones);
+      weights.for_each([](uint32_t& value) { value = ptx::opaque(value); });
+      if constexpr (kSum == Sum::kAffine) ptx::pin(ones_);
       ptx::wgmma_fence();
     }
+  }
+
+  template <int kRowBytes, int kCount>
+  JQ_DEVICE void add_products(const uint32_t (&fragments)[kCount][4], uint32_t rows) {
+    uint32_t (&sums)[kSums] = kSum == Sum::kPlain ? result_ : products_;
     const bool continues = kSum == Sum::kPlain || (kSum == Sum::kAffine && terms_ > 0);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       multiply<Kernel, kRowBytes>(block_, sums, fragments[i], rows, i, continues || i > 0);
       if constexpr (kSum == Sum::kAffine) {
-        multiply<Kernel, kRowBytes>(block_, x_sums_, ones, rows, i, continues || i > 0);
+        multiply<Kernel, kRowBytes>(block_, x_sums_, ones_, rows, i, continues || i > 0);
       }
     }
-    if constexpr (ptx::kHopper) ptx::wgmma_commit();
   }
 
   // The sum of a channel's weights since the last call.
@@ -249,6 +346,8 @@ class Mainloop {
   uint32_t finished_stage_ = 0;  // the barrier of a stage of x that only pending products read
   float per_unit_[2] = {1, 1};   // holds the units, which are powers of two, until `run`
   GroupScale group_[2];
+  Corrections settled_;
+  uint32_t ones_[4] = {0x01010101, 0x01010101, 0x01010101, 0x01010101};
   int x_zero_[2] = {}, w_sums_[4] = {}, terms_ = 0;
   uint32_t products_[kSums], x_sums_[kSums];
 };

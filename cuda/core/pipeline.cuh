@@ -21,6 +21,7 @@ class Ring {
   JQ_DEVICE int stage() const { return stage_; }
   JQ_DEVICE uint32_t full() const { return barriers_ + stage_ * 16; }
   JQ_DEVICE uint32_t empty() const { return full() + 8; }
+  JQ_DEVICE void wait_until_full() const { ptx::barrier_wait(full(), lap_); }
   JQ_DEVICE void wait_until_empty() const { ptx::barrier_wait(empty(), lap_ ^ 1); }
   JQ_DEVICE void wait_until_full_with(const Ring& other) const {
     ptx::barrier_wait(full(), lap_, other.full(), other.lap_);

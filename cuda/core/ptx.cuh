@@ -153,6 +153,10 @@ JQ_DEVICE void copy_box(uint32_t to, const void* map, int x, int y, uint32_t bar
       : "memory");
 }
 
+JQ_DEVICE void prefetch(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 JQ_DEVICE void prefetch_tensor_map(const void* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }

@@ -17,19 +17,6 @@ struct alignas(16) ChannelConstants {
 
 static_assert(sizeof(ChannelConstants) * kConsumerChannels == kChannelTableBytes);
 
-// What x's zero point has added to each sum of the thread's even and odd channel. Wrapping on the
-// way is harmless, because a corrected sum fits.
-struct Corrections {
-  uint32_t of[2] = {0, 0};
-
-  template <int kCount>
-  JQ_DEVICE void apply(uint32_t (&sums)[kCount]) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) sums[i] -= of[i / 2 % 2];
-    of[0] = of[1] = 0;
-  }
-};
-
 class Tables {
  public:
   JQ_DEVICE Tables(const Block& block, int consumer)

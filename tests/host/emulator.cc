@@ -34,10 +34,11 @@ int staged_code(const Plan& plan, const Tile& tile, const Entry& pass, int posit
 
 int weight_code(const Plan& plan, const Tile& tile, int channel, int tap, int k) {
   const PackedWeights& weights = plan.problem.weights;
-  if (!plan.rebuilt()) return weights.code(channel, plan.taps[tap].weight * weights.tap_pitch + k);
+  if (!plan.rebuilt())
+    return weights.code(channel, plan.taps[tap].weight() * weights.tap_pitch + k);
   const int element = k - plan.rebuilt_start(tile, channel);
   const bool on_diagonal = element >= 0 && element < plan.rebuilt_length.value();
-  return on_diagonal ? plan.rebuilt_code(channel, tap, element) : 0;
+  return on_diagonal ? weights.code(channel, plan.rebuilt_element(tap, element)) : 0;
 }
 
 int sum(const Plan& plan, const Tile& tile, int position, int channel) {
@@ -50,12 +51,12 @@ int sum(const Plan& plan, const Tile& tile, int position, int channel) {
     for (Walk walk(plan, tile, rank); walk.chunks > 0; walk.next_chunk()) {
       const Tap tap = plan.taps[walk.tap];
       for (int i = 0; i < loader.elements(plan); ++i) {
-        const int code = staged_code(plan, tile, plan.pass(loader.pass), position + tap.row,
+        const int code = staged_code(plan, tile, plan.pass(loader.pass), position + tap.row(),
                                      loader.run_block * plan.depth() + i);
         const int k = walk.run_block * plan.depth() + i;
         total += (code - zero) * weight_code(plan, tile, channel, walk.tap, k);
       }
-      if (tap.ends_pass) loader.next_stage();
+      if (tap.ends_pass()) loader.next_stage();
     }
     require(loader.stages == 0, "the loader and the consumer disagree on the stages");
   }
