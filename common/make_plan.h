@@ -27,6 +27,7 @@ class PlanBuilder {
     check_operands();
     read_tables(words + kHeader, count - kHeader);
     count_tiles();
+    plan_loader();
     check_sharing();
     plan_epilogue();
     lay_out_shared_memory();
@@ -75,8 +76,10 @@ class PlanBuilder {
     require(
         s_.loader == Loader::kUnaligned || (reinterpret_cast<uintptr_t>(p_.x) | strides) % 16 == 0,
         "the loader needs rows of x that are aligned to 16 bytes");
-    require(s_.loader != Loader::kTma || (kernel_.arch >= 90 && s_.rows == kernel_.pixels),
-            "the TMA loader takes whole tiles on Hopper");
+    require(!plan_.uses_tma() || kernel_.arch >= 90, "TMA needs Hopper");
+    require(s_.loader != Loader::kTma || s_.rows == kernel_.pixels, "the TMA loader has no halo");
+    require(!windows || (plan_.depth() * size <= 128 && !p_.x_encoding.zeros.sample_stride),
+            "a window is one plane, with one zero point");
     require(reinterpret_cast<uintptr_t>(p_.weights.data) % 16 == 0, "the weights are misaligned");
     require(p_.in_pixels() <= INT32_MAX && p_.out_pixels() <= INT32_MAX, "too many pixels");
   }
@@ -161,9 +164,27 @@ class PlanBuilder {
       // Each block stays in one column of tiles.
       plan_.blocks = least(rows, most(s_.max_blocks / columns, 1)) * columns;
       for (int phase = 0; phase < s_.phases; ++phase) {
-        require(Walk(plan_, {0, phase}, 0).chunks <= s_.w_stages,
+        require(Walk(plan_, {0, phase}).chunks <= s_.w_stages,
                 "the resident weights do not fit their stages");
       }
+    }
+  }
+
+  // The driver checks the limits of the im2col mode as it encodes the tensor map.
+  void plan_loader() {
+    plan_.patches_padding = s_.loader == Loader::kIm2col && p_.x_encoding.zeros.data;
+    plan_.x_writers = plan_.patches_padding ? kLoaderWarps - 1
+                      : plan_.uses_tma()    ? 1
+                                            : kLoaderWarps;
+    plan_.spatial_rank = 1;
+    for (int axis = kAxes - 1; axis >= 0; --axis) {
+      bool is_used = p_.axes[axis].in > 1 || s_.pitch[axis] > 1;
+      plan_.corner[axis] = plan_.pass(0).origin[axis];
+      for (int pass = 0; pass < s_.passes; ++pass) {
+        plan_.corner[axis] = least(plan_.corner[axis], plan_.pass(pass).origin[axis]);
+        is_used |= plan_.pass(pass).origin[axis] != 0;
+      }
+      if (is_used) plan_.spatial_rank = kAxes - axis;
     }
   }
 
@@ -171,9 +192,9 @@ class PlanBuilder {
   // turns it could lap the other, unless each stage always serves the same consumer.
   void check_sharing() const {
     if (plan_.cooperative()) return;
-    const Walk first(plan_, {0, 0}, 0);
+    const Walk first(plan_, {0, 0});
     for (int phase = 0; phase < s_.phases; ++phase) {
-      const Walk walk(plan_, {0, phase}, 0);
+      const Walk walk(plan_, {0, phase});
       require(!plan_.streamed() || (walk.stages == first.stages && walk.chunks == first.chunks),
               "consumers cannot alternate over unequal phases");
       require(s_.sharing == Sharing::kInTurn ||
@@ -231,7 +252,8 @@ class PlanBuilder {
     const int depth_bytes = plan_.depth() * size_of(p_.x_type);
     m.row_bytes = least(depth_bytes, 128);
     m.plane_bytes = round_up(s_.rows * m.row_bytes, 1024);
-    m.x_stage_bytes = depth_bytes / m.row_bytes * m.plane_bytes;
+    m.planes = depth_bytes / m.row_bytes;
+    m.x_stage_bytes = m.planes * m.plane_bytes;
     const int rings = round_up(m.x_ring + int64_t{s_.x_stages} * m.x_stage_bytes, 1024);
     // Partial sums of a split reuse the rings.
     const int partials = round_up(kernel_.pixels / 8, s_.split) * kFragmentBytes;
@@ -241,7 +263,7 @@ class PlanBuilder {
     m.tables = m.staging + kernel_.consumers * m.staging_bytes;
     m.tables_bytes = kChannelTableBytes + kernel_.pixels * kColumnTableBytes;
     m.barriers = m.tables + kernel_.consumers * m.tables_bytes;
-    m.total = m.barriers + 16 * (s_.x_stages + s_.w_stages + 1);
+    m.total = m.barriers + 16 * (s_.x_stages * (1 + plan_.patches_padding) + s_.w_stages + 1);
     require(m.total == s_.shared_bytes, "the schedule counts on ", s_.shared_bytes,
             " bytes of shared memory, but takes ", m.total);
   }

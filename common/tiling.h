@@ -11,6 +11,8 @@ namespace jq {
 
 constexpr int kConsumerChannels = 64;  // output channels of one warpgroup
 
+constexpr int kLoaderWarps = 3;  // for x; the producer warpgroup's other warp loads the weights
+
 // Division of numbers below 2^31 by a constant.
 class Divisor {
  public:
@@ -51,7 +53,7 @@ struct KernelShape {
   int32_t pixels, consumers, max_steps;
 };
 
-enum class Loader : int32_t { kGather, kTma, kUnaligned, kWindow };
+enum class Loader : int32_t { kTma, kIm2col, kGather, kUnaligned, kWindow };
 
 // Resident weights are loaded once for all of a block's tiles. Rebuilt ones are resident too, and
 // are spread out element by element from the compact packed form.
@@ -99,7 +101,7 @@ class Tap {
 // Byte offsets and sizes in shared memory. The weights' ring starts at 0.
 struct SharedLayout {
   int32_t slab_bytes, scale_rows, scale_array_bytes, w_stage_bytes;
-  int32_t x_ring, row_bytes, plane_bytes, x_stage_bytes;
+  int32_t x_ring, row_bytes, planes, plane_bytes, x_stage_bytes;
   int32_t staging, staging_bytes, tables, tables_bytes, barriers, total;
 };
 
@@ -133,7 +135,10 @@ struct Plan {
   Divisor band_tiles, band, last_band, phases, span_blocks, group_size, group_out, rebuilt_length;
   Divisor x_stages, w_stages;
   int32_t positions, tiles, blocks, full_bands, split_shift;
-  int32_t in_order;  // positions are output pixels
+  int32_t in_order;         // positions are output pixels
+  int32_t x_writers;        // arrivals that fill a stage of x
+  int32_t patches_padding;  // the im2col loader is followed by warps that put in the zero point
+  int32_t spatial_rank, corner[kAxes];  // of that loader: its axes, and the least origin of a pass
   int32_t scales_by_tma;
   int32_t resident_codes;    // the weights stay in shared memory and have no scales there
   int32_t window_mask;       // elements in 16 bytes less one for the window loader, and otherwise 0
@@ -151,6 +156,7 @@ struct Plan {
   JQ_INLINE const Entry& pass(int index) const { return entries[schedule.phases + 1 + index]; }
   JQ_INLINE int depth() const { return schedule.steps * kStep; }
   JQ_INLINE bool cooperative() const { return schedule.sharing == Sharing::kCooperative; }
+  JQ_INLINE bool uses_tma() const { return schedule.loader <= Loader::kIm2col; }
   JQ_INLINE bool rebuilt() const { return schedule.weight_mode == WeightMode::kRebuilt; }
   JQ_INLINE bool streamed() const { return schedule.weight_mode == WeightMode::kStreamed; }
   // Whether zero weights meet real values that are not the output's own.
@@ -256,7 +262,7 @@ struct Walk {
   int32_t first_pass, end_pass, first_tap, end_tap;
   int32_t run_block = 0, pass, tap, stages, chunks;
 
-  JQ_INLINE Walk(const Plan& plan, const Tile& tile, int rank)
+  JQ_INLINE Walk(const Plan& plan, const Tile& tile)
       : first_pass(plan.phase(tile.phase).first),
         end_pass(plan.phase(tile.phase + 1).first),
         first_tap(plan.pass(first_pass).first),
@@ -264,7 +270,9 @@ struct Walk {
         pass(first_pass),
         tap(first_tap),
         stages(plan.run_blocks * (end_pass - first_pass)),
-        chunks(plan.run_blocks * taps()) {
+        chunks(plan.run_blocks * taps()) {}
+
+  JQ_INLINE Walk(const Plan& plan, const Tile& tile, int rank) : Walk(plan, tile) {
     if (plan.split_shift == 0) return;
     const uint32_t passes = end_pass - first_pass;
     const uint32_t begin = stages * rank >> plan.split_shift;

@@ -26,25 +26,27 @@ class TileEpilogue {
     channels_ = {first, most(tile.channel_begin - first, 0),
                  least(tile.channel_end - first, kConsumerChannels)};
     sync();
+    const bool fills_channel = first != previous && thread < kConsumerChannels;
+    const int channel = least(first + thread, plan_.problem.out_channels - 1);
+    ChannelInputs inputs = {};
+    if (fills_channel) inputs = tables_.fetch_channel<Kernel>(channel);
     tables_.fill_columns<kPixels>(tile, thread, block_.rank());
-    if (e_.residual || Kernel::kSum == Sum::kAffine) {
+    if (JQ_RARELY(e_.residual) || Kernel::kSum == Sum::kAffine) {
       sync();
       if (e_.residual && plan_.store_unit && channels_.end > channels_.begin) {
         Staging<kPixels>(block_, tables_, consumer_, thread).template transfer<true>(channels_);
       }
     }
-    if (first != previous && thread < kConsumerChannels) {
-      foldable_ = tables_.fill_channel<Kernel>(
-          thread, least(first + thread, plan_.problem.out_channels - 1));
-    }
+    if (fills_channel) foldable_ = tables_.fill_channel<Kernel>(thread, inputs);
   }
 
   JQ_DEVICE void finish(uint32_t (&sums)[kSums]) const {
     if (channels_.end <= channels_.begin) return;
     const Staging<kPixels> staging(block_, tables_, consumer_, thread_);
     ptx::wait_for_copies();
-    const bool can_stage = foldable_ && plan_.store_unit && (!plan_.watches_nan || is_finite(sums));
-    if (!ptx::named_all(kConsumerBarrier + consumer_, kWarpgroup, can_stage)) {
+    const bool can_stage =
+        foldable_ && plan_.store_unit && (!JQ_RARELY(plan_.watches_nan) || is_finite(sums));
+    if (JQ_RARELY(!ptx::named_all(kConsumerBarrier + consumer_, kWarpgroup, can_stage))) {
       finish_by_element(sums, staging);
       return;
     }

@@ -56,27 +56,24 @@ JQ_DEVICE void consume(const Block& block, int warp) {
   const int thread = (warp & 3) * 32 + block.lane;
   const bool alternates = Kernel::kConsumers == 2 && !plan.cooperative();
   const bool in_turn = alternates && plan.schedule.sharing == Sharing::kInTurn;
-  if (Kernel::kBits == 8 && plan.rebuilt()) {
+  if (Kernel::kBits == 8 && JQ_RARELY(plan.rebuilt())) {
     rebuild_weights<Kernel::kConsumers * kWarpgroup>(block, warp * 32 + block.lane);
   }
   const Tables tables(block, consumer);
   TileEpilogue<Kernel> epilogue(block, tables, consumer, thread);
   Ring x_ring = block.x_ring(), w_ring = block.w_ring();
   Corrections settled;
-  const int first = block.first_tile() + (alternates ? consumer * block.tile_stride() : 0);
-#pragma unroll 1
-  for (int index = first; index < plan.tiles; index += block.tile_stride() << alternates) {
-    const Tile tile = plan.tile(index);
-    const Walk walk(plan, tile, block.rank());
+  uint32_t sums[Kernel::kPixels / 2];
+  block.for_each_tile(block.tile_stride() << alternates, [&](int index, const Tile& tile,
+                                                             const Walk& walk) JQ_INLINED {
     const bool follows_other = alternates && index >= block.tile_stride();
     x_ring.skip(follows_other ? walk.stages : 0);
     w_ring.skip(follows_other ? walk.chunks : 0);
-    uint32_t sums[Kernel::kPixels / 2];
     Mainloop<Kernel> mainloop(block, tables, tile, walk, alternates ? warp & 3 : warp, x_ring,
                               w_ring, sums);
     epilogue.prepare(tile);
     __syncwarp();
-    if (index == first) mainloop.settle(settled);
+    if (index == block.first_index) mainloop.settle(settled);
     // Taking turns keeps one warpgroup on the tensor cores while the other is in its epilogue.
     if (in_turn && follows_other) ptx::named_sync(kTurnBarrier + consumer, 2 * kWarpgroup);
     const bool hands_over = in_turn && index + block.tile_stride() < plan.tiles;
@@ -86,23 +83,26 @@ JQ_DEVICE void consume(const Block& block, int warp) {
     }
     epilogue.finish(sums);
     __syncwarp();
-  }
+  });
 }
 
 template <typename Kernel>
 JQ_DEVICE void contract(const Launch& launch) {
   extern __shared__ __align__(1024) uint8_t shared_memory[];
-  const Block block{launch.plan, static_cast<uint32_t>(__cvta_generic_to_shared(shared_memory)),
-                    static_cast<int>(threadIdx.x % 32)};
+  const Plan& plan = launch.plan;
+  const auto base = static_cast<uint32_t>(__cvta_generic_to_shared(shared_memory));
   // The shuffle tells the compiler that this is uniform.
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0) - Kernel::kConsumers * 4;
   if constexpr (ptx::kHopper) {
-    const Plan& plan = launch.plan;
-    if (warp == 0 && plan.schedule.loader == Loader::kTma) ptx::prefetch_tensor_map(&launch.maps.x);
+    if (warp == 0 && plan.uses_tma()) ptx::prefetch_tensor_map(&launch.maps.x);
     if (warp == 1 && !plan.rebuilt()) ptx::prefetch_tensor_map(&launch.maps.codes);
     if (warp == 2 && plan.scales_by_tma) ptx::prefetch_tensor_map(launch.maps.scales);
   }
-  block.init_barriers<Kernel::kConsumers * 4 + 4>(warp + Kernel::kConsumers * 4);
+  // The consumers set up the barriers while the producers find their first tile.
+  if (warp < 0) init_barriers<Kernel::kConsumers * 4>(plan, base, warp + Kernel::kConsumers * 4);
+  const bool is_second = Kernel::kConsumers == 2 && warp >> 2 == -1;
+  const Block block(plan, base, is_second && !plan.cooperative());
+  __syncthreads();
   constexpr int kWarpgroups = Kernel::kConsumers + 1;
   constexpr int kProducerRegisters = Kernel::kBlocks > 2 ? 64 : 72;
   constexpr int kAtLaunch = 512 / (kWarpgroups * Kernel::kBlocks) / 8 * 8;
@@ -113,7 +113,7 @@ JQ_DEVICE void contract(const Launch& launch) {
     if (warp == kLoaderWarps) {
       load_weights<Kernel::kBits>(block, launch.maps);
     } else {
-      XLoader<Kernel>(block, warp).run(&launch.maps.x);
+      load_x<Kernel>(block, warp, &launch.maps.x);
     }
   } else {
     if constexpr (ptx::kHopper) ptx::claim_registers<kConsumerRegisters>();

@@ -15,16 +15,12 @@ auto& registry() {
 }
 
 // Looked up at run time, so that the module imports where there is no driver.
-PFN_cuTensorMapEncodeTiled_v12000 tensor_map_encoder() {
-  static const auto encoder = [] {
-    void* function = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                           cudaEnableDefault),
-          "looking up cuTensorMapEncodeTiled");
-    require(function, "the driver has no cuTensorMapEncodeTiled");
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
-  return encoder;
+template <typename Function>
+Function driver_function(const char* name) {
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault), name);
+  require(function, "the driver has no ", name);
+  return reinterpret_cast<Function>(function);
 }
 
 struct Dimension {
@@ -35,6 +31,8 @@ struct Dimension {
 void encode(CUtensorMap& map, const void* data, CUtensorMapDataType type,
             std::initializer_list<Dimension> dimensions,
             CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_NONE) {
+  static const auto encode_tiled =
+      driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
   cuuint64_t shape[4], strides[4];
   cuuint32_t box[4], rank = 0;
   const cuuint32_t steps[4] = {1, 1, 1, 1};
@@ -43,10 +41,35 @@ void encode(CUtensorMap& map, const void* data, CUtensorMapDataType type,
     box[rank++] = dimension.box;
   }
   const CUresult status =
-      tensor_map_encoder()(&map, type, rank, const_cast<void*>(data), shape, strides + 1, box,
-                           steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                           CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      encode_tiled(&map, type, rank, const_cast<void*>(data), shape, strides + 1, box, steps,
+                   CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   require(status == CUDA_SUCCESS, "cuTensorMapEncodeTiled failed with error ", status);
+}
+
+// The bounding box of the im2col mode is the virtual grid.
+void encode_grid(CUtensorMap& map, const Plan& plan, CUtensorMapDataType type,
+                 CUtensorMapSwizzle swizzle) {
+  static const auto encode_im2col =
+      driver_function<PFN_cuTensorMapEncodeIm2col_v12000>("cuTensorMapEncodeIm2col");
+  const Problem& p = plan.problem;
+  const int rank = plan.spatial_rank, size = size_of(p.x_type);
+  cuuint64_t shape[kAxes + 2] = {static_cast<cuuint64_t>(p.in_channels)}, strides[kAxes + 1];
+  cuuint32_t steps[kAxes + 2] = {1, 1, 1, 1, 1};
+  int lower[kAxes], upper[kAxes];
+  strides[0] = shape[0] * size;
+  for (int i = 0; i < rank; ++i) {
+    const int axis = kAxes - 1 - i, in = p.axes[axis].in;
+    shape[i + 1] = in, strides[i + 1] = strides[i] * in, steps[i + 1] = plan.in_step[axis];
+    lower[i] = plan.corner[axis];
+    upper[i] = lower[i] + (plan.schedule.pitch[axis] - 1) * plan.in_step[axis] - (in - 1);
+  }
+  shape[rank + 1] = p.batch;
+  const CUresult status = encode_im2col(
+      &map, type, rank + 2, const_cast<void*>(p.x), shape, strides, lower, upper,
+      plan.shared.row_bytes / size, plan.schedule.rows, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+      swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  require(status == CUDA_SUCCESS, "cuTensorMapEncodeIm2col failed with error ", status);
 }
 
 void describe_x(CUtensorMap& map, const Plan& plan) {
@@ -58,6 +81,7 @@ void describe_x(CUtensorMap& map, const Plan& plan) {
   const auto swizzle = row_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                        : row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                          : CU_TENSOR_MAP_SWIZZLE_32B;
+  if (plan.schedule.loader == Loader::kIm2col) return encode_grid(map, plan, type, swizzle);
   encode(
       map, p.x, type,
       {{p.in_channels, size, row_bytes / size}, {p.in_pixels(), p.in_channels * size, plan.pixels}},
@@ -96,7 +120,7 @@ void launch_core(std::string_view name, const Problem& problem, const int32_t* s
   Launch launch{};
   PlanBuilder(launch.plan, problem, kernel.shape).build(schedule, words);
   const Plan& plan = launch.plan;
-  if (plan.schedule.loader == Loader::kTma) describe_x(launch.maps.x, plan);
+  if (plan.uses_tma()) describe_x(launch.maps.x, plan);
   if (kernel.shape.arch >= 90 && !plan.rebuilt()) describe_weights(launch.maps, plan);
   kernel.allow_shared_memory();
 

@@ -36,16 +36,14 @@ template <typename Load>
 JQ_DEVICE void for_each_chunk(const Block& block, Load load) {
   const Plan& plan = block.plan;
   Ring ring = block.w_ring();
+  block.for_each_tile(plan.streamed() ? block.tile_stride() : plan.tiles,
+                      [&](int, const Tile& tile, Walk walk) {
 #pragma unroll 1
-  for (int index = block.first_tile(); index < plan.tiles; index += block.tile_stride()) {
-    const Tile tile = plan.tile(index);
-#pragma unroll 1
-    for (Walk walk(plan, tile, block.rank()); walk.chunks > 0; walk.next_chunk(), ring.advance()) {
-      ring.wait_until_empty();
-      load(tile, walk, block.w_stage(ring), ring.full());
-    }
-    if (!plan.streamed()) break;
-  }
+                        for (; walk.chunks > 0; walk.next_chunk(), ring.advance()) {
+                          ring.wait_until_empty();
+                          load(tile, walk, block.w_stage(ring), ring.full());
+                        }
+                      });
 }
 
 // TMA fills with code 0 past the end of the run and past the last slab.
@@ -123,8 +121,8 @@ JQ_DEVICE void load_weights(const Block& block, const TensorMaps& maps) {
 template <int kThreads>
 JQ_DEVICE void rebuild_weights(const Block& block, int thread) {
   const Plan& plan = block.plan;
-  const Tile tile = plan.tile(block.first_tile());
-  const Walk walk(plan, tile, 0);
+  const Tile& tile = block.first_tile;
+  const Walk& walk = block.first_walk;
   const PackedWeights& weights = plan.problem.weights;
   const uint32_t row = thread & (plan.width - 1),
                  channel = least(tile.channel + row, tile.channel_end - 1);

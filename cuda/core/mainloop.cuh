@@ -23,6 +23,8 @@ class Mainloop {
   static constexpr Sum kSum = Kernel::kSum;
   // With two sets of fragments, one chunk is dequantized while the last one is multiplied.
   static constexpr bool kOverlap = ptx::kHopper && kSum == Sum::kPlain && Kernel::kOverlap;
+  // wgmma's first product can replace the sums, which saves clearing them.
+  static constexpr bool kOverwrites = ptx::kHopper && kSum == Sum::kPlain;
 
  public:
   // `slab` is the warp's among the tile's. The result is int32 if `Kernel::kIntegerSums` or the
@@ -156,7 +158,8 @@ class Mainloop {
 
   template <int kSteps, Form kForm>
   JQ_DEVICE void loop() {
-    start_from({});
+    if (!kOverwrites) start_from({});
+    has_begun_ = false;
     repeat<Fragments<kType, kBits, kSteps>>([&](auto& weights) { chunk<kForm>(weights); });
     if constexpr (Kernel::kIntegerSums && kForm == Form::kAffine) {
       const Corrections correction = corrections();
@@ -170,7 +173,8 @@ class Mainloop {
   JQ_DEVICE void resident_loop() {
     constexpr int kTaps = 2 * kSteps <= Kernel::kSteps ? 2 : 1, kRowBytes = row_bytes(kSteps);
     uint32_t codes = block_.base + codes_offset_;
-    start_from(settled_);
+    has_begun_ = is_code(kType) && has_x_zero();
+    if (has_begun_) start_from(settled_);
     repeat<FragmentGroup<Fragments<kType, kBits, kSteps>, kTaps>>([&](auto& weights) {
 #pragma unroll
       for (int i = 0; i < kTaps; ++i) {
@@ -215,9 +219,7 @@ class Mainloop {
     }
   }
 
-  JQ_DEVICE bool is_gathered() const {
-    return ptx::kHopper && plan_.schedule.loader != Loader::kTma;
-  }
+  JQ_DEVICE bool is_gathered() const { return ptx::kHopper && plan_.x_writers > 1; }
 
   template <Form kForm, int kSteps>
   JQ_DEVICE void chunk(Fragments<kType, kBits, kSteps>& weights) {
@@ -279,7 +281,9 @@ class Mainloop {
   template <int kRowBytes, int kCount>
   JQ_DEVICE void add_products(const uint32_t (&fragments)[kCount][4], uint32_t rows) {
     uint32_t (&sums)[kSums] = kSum == Sum::kPlain ? result_ : products_;
-    const bool continues = kSum == Sum::kPlain || (kSum == Sum::kAffine && terms_ > 0);
+    const bool continues =
+        kSum == Sum::kPlain ? has_begun_ || !kOverwrites : kSum == Sum::kAffine && terms_ > 0;
+    has_begun_ = true;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       multiply<Kernel, kRowBytes>(block_, sums, fragments[i], rows, i, continues || i > 0);
@@ -340,7 +344,7 @@ class Mainloop {
   uint32_t (&result_)[kSums];
   Walk walk_;
   Tap tap_;
-  bool must_fence_;
+  bool must_fence_, has_begun_;
   int handover_;
   uint32_t codes_offset_, scales_offset_;
   uint32_t finished_stage_ = 0;  // the barrier of a stage of x that only pending products read

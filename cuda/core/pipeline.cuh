@@ -7,7 +7,6 @@
 namespace jq {
 
 constexpr int kWarpgroup = 128;
-constexpr int kLoaderWarps = 3;  // the producer warpgroup's other warp loads the weights
 constexpr uint32_t kAllLanes = 0xffffffff;
 
 // Named barriers. The first two have one id for each consumer warpgroup.
@@ -19,6 +18,7 @@ class Ring {
   JQ_DEVICE Ring(uint32_t barriers, const Divisor& stages) : barriers_(barriers), stages_(stages) {}
 
   JQ_DEVICE int stage() const { return stage_; }
+  JQ_DEVICE uint32_t lap() const { return lap_; }
   JQ_DEVICE uint32_t full() const { return barriers_ + stage_ * 16; }
   JQ_DEVICE uint32_t empty() const { return full() + 8; }
   JQ_DEVICE void wait_until_full() const { ptx::barrier_wait(full(), lap_); }
@@ -54,10 +54,35 @@ struct Block {
   const Plan& plan;
   uint32_t base;  // of shared memory
   int lane;
+  // Worked out before the warps part ways, so that this code is fetched only once.
+  int first_index;
+  Tile first_tile;
+  Walk first_walk;
+
+  JQ_DEVICE Block(const Plan& plan, uint32_t base, int turn)
+      : plan(plan),
+        base(base),
+        lane(threadIdx.x % 32),
+        first_index((blockIdx.x >> plan.split_shift) + turn * tile_stride()),
+        first_tile(plan.tile(first_index)),
+        first_walk(plan, first_tile, rank()) {}
 
   JQ_DEVICE int rank() const { return blockIdx.x & (plan.schedule.split - 1); }
-  JQ_DEVICE int first_tile() const { return blockIdx.x >> plan.split_shift; }
   JQ_DEVICE int tile_stride() const { return gridDim.x; }
+
+  // Calls `visit(index, tile, walk)`. A block of a split has only one tile.
+  template <typename Visit>
+  JQ_DEVICE void for_each_tile(int stride, Visit visit) const {
+    Tile tile = first_tile;
+    Walk walk = first_walk;
+#pragma unroll 1
+    for (int index = first_index; index < plan.tiles;) {
+      visit(index, tile, walk);
+      if ((index += stride) >= plan.tiles) break;
+      tile = plan.tile(index);
+      walk = Walk(plan, tile);
+    }
+  }
 
   JQ_DEVICE Ring x_ring() const { return {base + plan.shared.barriers, plan.x_stages}; }
   JQ_DEVICE Ring w_ring() const {
@@ -72,23 +97,25 @@ struct Block {
 
   JQ_DEVICE uint32_t inbox_barrier() const { return base + plan.shared.total - 16; }
 
-  // A warp sets up one barrier at a time, so all warps share the work.
-  template <int kWarps>
-  JQ_DEVICE void init_barriers(int warp) const {
-    const Schedule& s = plan.schedule;
-    const int x_writers = s.loader == Loader::kTma ? 1 : kLoaderWarps;
-    if (ptx::kHopper ? ptx::elect_one() : lane == 0) {
-#pragma unroll 1
-      for (int i = warp; i <= s.x_stages + s.w_stages; i += kWarps) {
-        const uint32_t barrier = base + plan.shared.barriers + 16 * i;
-        ptx::barrier_init(barrier, i < s.x_stages ? x_writers : 1);
-        ptx::barrier_init(barrier + 8, plan.width / kSlab);
-      }
-    }
-    if constexpr (ptx::kHopper) ptx::publish_barriers();
-    __syncthreads();
+  // Where padding is patched, a stage of x lands on this barrier before it is full.
+  JQ_DEVICE uint32_t landed_barrier(const Ring& ring) const {
+    return ring.full() + 16 * (plan.schedule.x_stages + plan.schedule.w_stages);
   }
 };
+
+// A warp sets up one barrier at a time, so all warps share the work.
+template <int kWarps>
+JQ_DEVICE void init_barriers(const Plan& plan, uint32_t base, int warp) {
+  if (ptx::kHopper ? ptx::elect_one() : threadIdx.x % 32 == 0) {
+#pragma unroll 1
+    for (int at = plan.shared.barriers + 16 * warp, i = warp; at < plan.shared.total;
+         at += 16 * kWarps, i += kWarps) {
+      ptx::barrier_init(base + at, i < plan.schedule.x_stages ? plan.x_writers : 1);
+      ptx::barrier_init(base + at + 8, plan.width / kSlab);
+    }
+  }
+  if constexpr (ptx::kHopper) ptx::publish_barriers();
+}
 
 // The 32, 64 and 128-byte swizzles of wgmma and TMA. They depend on the address alone, so a tap
 // can start reading at any row.

@@ -5,6 +5,9 @@
 #include <type_traits>
 
 #define JQ_DEVICE __device__ __forceinline__
+#define JQ_INLINED __attribute__((always_inline))  // for large lambdas
+// Moves a block of code out of the usual path, which a cold multiprocessor then fetches sooner.
+#define JQ_RARELY(condition) __builtin_expect(static_cast<bool>(condition), false)
 
 namespace jq::ptx {
 
@@ -151,6 +154,27 @@ JQ_DEVICE void copy_box(uint32_t to, const void* map, int x, int y, uint32_t bar
       "[%0], [%1, {%2, %3}], [%4];" ::"r"(to),
       "l"(map), "r"(x), "r"(y), "r"(barrier)
       : "memory");
+}
+
+// TMA's im2col mode, over the last `rank` of three spatial axes.
+JQ_DEVICE void copy_columns(int rank, uint32_t to, const void* map, int channel, const int (&at)[3],
+                            int sample, const uint16_t (&offset)[3], uint32_t barrier) {
+#define JQ_COPY(dimensions, coordinates, offsets)                                        \
+  asm volatile("cp.async.bulk.tensor." dimensions                                        \
+               ".shared::cluster.global.im2col"                                          \
+               ".mbarrier::complete_tx::bytes [%0], [%1, {%3, " coordinates              \
+               ", %7}], [%2], {" offsets "};" ::"r"(to),                                 \
+               "l"(map), "r"(barrier), "r"(channel), "r"(at[2]), "r"(at[1]), "r"(at[0]), \
+               "r"(sample), "h"(offset[2]), "h"(offset[1]), "h"(offset[0])               \
+               : "memory")
+  if (rank == 2) {
+    JQ_COPY("4d", "%4, %5", "%8, %9");
+  } else if (rank == 1) {
+    JQ_COPY("3d", "%4", "%8");
+  } else {
+    JQ_COPY("5d", "%4, %5, %6", "%8, %9, %10");
+  }
+#undef JQ_COPY
 }
 
 JQ_DEVICE void prefetch(const void* address) {

@@ -17,6 +17,12 @@ struct alignas(16) ChannelConstants {
 
 static_assert(sizeof(ChannelConstants) * kConsumerChannels == kChannelTableBytes);
 
+struct ChannelInputs {
+  float weight, x_scale, out_scale, residual_scale;
+  int out_zero, residual_zero;
+  uint32_t bias_low, bias_high;  // 16 bits each; a 16-bit bias has only the high ones
+};
+
 class Tables {
  public:
   JQ_DEVICE Tables(const Block& block, int consumer)
@@ -48,7 +54,7 @@ class Tables {
       const Entry phase = plan_.phase(tile.phase);
       each([&](int i) { set(i, plan_.output_pixel(plan_.point(tile.position + i), phase)); });
     }
-    if (!(p.x_encoding.scales.sample_stride | p.x_encoding.zeros.sample_stride)) return;
+    if (!JQ_RARELY(p.x_encoding.scales.sample_stride | p.x_encoding.zeros.sample_stride)) return;
     each([&](int i) {
       const int sample = plan_.real_sample(plan_.point(tile.position + i));
       x_scale(i) = p.x_encoding.scale(sample, 0);
@@ -71,20 +77,32 @@ class Tables {
     return Kernel::kIntegerSums && Kernel::kBits == 4 ? 1.f / 16 : 1;
   }
 
-  // Returns whether float32 can hold the channel's epilogue in this folded form.
+  // Only loads, so that they miss the cache together and behind other work.
   template <typename Kernel>
-  JQ_DEVICE bool fill_channel(int row, int index) const {
+  JQ_DEVICE ChannelInputs fetch_channel(int index) const {
     const Problem& p = plan_.problem;
     const Epilogue& e = p.epilogue;
-    // All loads come first, so that they miss the cache together.
-    const float weight = weight_factor<Kernel>(index);
-    const float x_scale = p.x_encoding.scale(0, plan_.group_out.divide(index));
-    const float out_scale = e.out_encoding.scale(0, index);
-    const float residual_scale = e.residual_encoding.scale(0, index);
-    const int residual_zero = e.residual_encoding.zero(0, index);
-    const int out_zero = e.out_encoding.zero(0, index);
-    const float bias = e.bias_at(index);
+    const auto* bias = static_cast<const uint16_t*>(e.bias);
+    const bool wide = e.bias_type == DType::kF32;
+    return {weight_factor<Kernel>(index),
+            is_code(Kernel::kType) ? p.x_encoding.scale(0, plan_.group_out.divide(index)) : 1,
+            e.out_encoding.scale(0, index),
+            e.residual_encoding.scale(0, index),
+            e.out_encoding.zero(0, index),
+            e.residual_encoding.zero(0, index),
+            bias && wide ? bias[2 * index] : 0u,
+            bias ? bias[(index << wide) + wide] : 0u};
+  }
 
+  // Returns whether float32 can hold the channel's epilogue in this folded form.
+  template <typename Kernel>
+  JQ_DEVICE bool fill_channel(int row, const ChannelInputs& inputs) const {
+    const Problem& p = plan_.problem;
+    const Epilogue& e = p.epilogue;
+    const auto [weight, x_scale, out_scale, residual_scale, out_zero, residual_zero, bias_low,
+                bias_high] = inputs;
+    const float bias = e.bias_type == DType::kF16 ? from_f16(bias_high)
+                                                  : __uint_as_float(bias_high << 16 | bias_low);
     const bool clamps = e.activation.kind == ActivationKind::kClamp;
     const float input = p.x_encoding.scales.sample_stride ? 1 : x_scale;
     ChannelConstants c;
@@ -99,11 +117,15 @@ class Tables {
     bool foldable = in_range(c.multiplier) || (weight == 0 && isfinite(input));
     if (is_code(e.out_type)) {
       const int shift = e.out_type == DType::kU8 ? 128 : 0, zero = out_zero - shift;
-      const float inverse = __frcp_rn(out_scale);
-      c.lo = round_to_code(c.lo * inverse, out_zero, e.code_lo, e.code_hi) - shift;
-      c.hi = round_to_code(c.hi * inverse, out_zero, e.code_lo, e.code_hi) - shift;
+      const float inverse = reciprocal(out_scale);
+      const auto code = [&](float bound) {
+        return fminf(fmaxf(rintf(bound * inverse) + zero, e.code_lo - shift), e.code_hi - shift);
+      };
+      c.lo = code(c.lo), c.hi = code(c.hi);
       if (clamps) {
-        c.multiplier /= out_scale;
+        // One correction makes the quotient exact wherever it can be, so that ties stay ties.
+        const float quotient = c.multiplier * inverse;
+        c.multiplier = fmaf(fmaf(-quotient, out_scale, c.multiplier), inverse, quotient);
         c.addend = bias * inverse + (zero % 2 ? 0 : zero);
         c.residual_scale *= inverse;
         c.late_zero = zero % 2 ? zero : 0;
@@ -119,6 +141,13 @@ class Tables {
   }
 
  private:
+  // Of a number in range; it spares the code that a full division has for all others.
+  static JQ_DEVICE float reciprocal(float value) {
+    float guess;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(guess) : "f"(value));
+    return fmaf(fmaf(-guess, value, 1), guess, guess);
+  }
+
   static JQ_DEVICE bool in_range(float factor) {
     return fabsf(factor) >= 0x1p-126f && fabsf(factor) < 0x1p80f;
   }

@@ -19,7 +19,8 @@ class Constants(NamedTuple):
     l2_bytes_per_cycle: float = 40
     memory_bytes_per_cycle: float = 1650
     latency: float = 1500
-    gather_sweep: float = 250
+    im2col_sweep: float = 200
+    gather_sweep: float = 400
     unaligned_sweep: float = 700
     window_sweep: float = 350
     weight_copy: float = 150
@@ -70,6 +71,7 @@ def microseconds(s: Schedule, c: Constants = FITTED) -> float:
     w_bytes = s.w_stage_bytes * steps / s.steps if balanced else 0
     sweep = {
         Loader.TMA: 0,
+        Loader.IM2COL: c.im2col_sweep,
         Loader.GATHER: c.gather_sweep,
         Loader.UNALIGNED: c.unaligned_sweep,
         Loader.WINDOW: c.window_sweep,

@@ -67,6 +67,23 @@ class Grid:
         unshifted = not any(any(one.origin) for one in self.passes)
         return in_order and unshifted and self.halo == 0 and self.fold == 1
 
+    def suits_im2col(self, work: Workload) -> bool:
+        """Whether the grid is within the limits of TMA's im2col mode."""
+        origins = list(zip(*(one.origin for one in self.passes), strict=True))
+        if not origins:
+            return False
+        axes = list(zip(work.axes, work.sizes, self.pitch, origins, strict=True))
+        while len(axes) > 1 and axes[0][1:3] == (1, 1) and not any(axes[0][3]):
+            del axes[0]
+        limit = 2 ** (16 // len(axes) - 1)
+        return all(
+            axis.stride <= 8
+            and -limit <= min(at) < limit
+            and -limit <= min(at) + (pitch - 1) * axis.stride - (size - 1) < limit
+            and max(at) - min(at) < 2 * limit
+            for axis, size, pitch, at in axes
+        )
+
     def words(self) -> list[int]:
         phase_starts = [0, *itertools.accumulate(len(phase.passes) for phase in self.phases)]
         pass_starts = [0, *itertools.accumulate(len(one.taps) for one in self.passes)]
@@ -172,7 +189,9 @@ def _folds(work: Workload) -> list[tuple[bool, int]]:
         return [(False, 0)]
     # Every window of a phase is then equally far from a 16-byte boundary. The weights shift by
     # that much, behind zeros that an offset or a zero point would fill.
-    if work.sizes[-1] * pixel_bytes % 16 == 0 and not work.has_asymmetric_weights:
+    if work.sizes[-1] * pixel_bytes % 16 == 0 and not (
+        work.has_asymmetric_weights or work.x_zero_by_sample
+    ):
         return [(False, 0), (True, 0), (True, 16 // math.gcd(last.stride * pixel_bytes, 16))]
     return [(False, 0), (True, 0)]
 

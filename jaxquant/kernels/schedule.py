@@ -15,14 +15,18 @@ from jaxquant.packing import SLAB, STEP
 
 _CONSUMER_CHANNELS = 64
 _MAX_X_STAGES, _MAX_W_STAGES, _MAX_ROWS = 16, 32, 3072
+_MAX_IM2COL_ROWS = 1024
 _RESERVED_BYTES = 1024  # of shared memory, by the system for each block
 
 
 class Loader(enum.IntEnum):
-    GATHER = 0
-    TMA = 1
-    UNALIGNED = 2
-    WINDOW = 3
+    """How x reaches shared memory; docs/kernels.md says when each applies."""
+
+    TMA = 0
+    IM2COL = 1
+    GATHER = 2
+    UNALIGNED = 3
+    WINDOW = 4
 
 
 class Weights(enum.IntEnum):
@@ -127,11 +131,11 @@ class Schedule:
     def shared_bytes(self, x_stages: int, w_stages: int) -> int:
         pixels, consumers = self.kernel.pixels, self.kernel.consumers
         rings = _round_up(w_stages * self.w_stage_bytes, 1024) + x_stages * self.x_stage_bytes
+        patches = self.loader == Loader.IM2COL and self.work.x_has_zero
+        barriers = x_stages * (1 + patches) + w_stages + 1
         partials = consumers * _round_up(pixels // 8, self.split) * 2048 if self.split > 1 else 0
         staging_and_tables = _CONSUMER_CHANNELS * (pixels * self.work.out_bytes + 32) + 12 * pixels
-        return (
-            max(rings, partials) + consumers * staging_and_tables + 16 * (x_stages + w_stages + 1)
-        )
+        return max(rings, partials) + consumers * staging_and_tables + 16 * barriers
 
     def words(self) -> tuple[int, ...]:
         """`Schedule` of common/tiling.h, followed by the grid's tables."""
@@ -223,15 +227,19 @@ def _depths(work: Workload, kernel: Kernel, run: int) -> list[int]:
     return [count for count in (steps, steps // 2, steps // 4) if count]
 
 
-def _loader(work: Workload, grid: Grid, merged: int, steps: int, arch: int) -> Loader:
+def _loaders(work: Workload, kernel: Kernel, grid: Grid, merged: int, steps: int) -> list[Loader]:
     span = merged * work.group_in
     if grid.interleave:
-        return Loader.WINDOW
+        return [Loader.WINDOW] if steps * STEP * work.x_bytes <= 128 else []
     if grid.fold > 1 or math.gcd(span, work.groups * work.group_in) * work.x_bytes % 16:
-        return Loader.UNALIGNED
-    # TMA would bring the next group's channels where a stage needs zeros.
-    whole_steps = work.groups == merged or span % (steps * STEP) == 0
-    return Loader.TMA if arch == 90 and whole_steps and grid.is_identity(work) else Loader.GATHER
+        return [Loader.UNALIGNED]
+    # TMA brings the next span's channels where a stage needs zeros. Merged groups expect strangers.
+    if kernel.arch < 90 or not (work.groups == 1 or merged > 1 or span % (steps * STEP) == 0):
+        return [Loader.GATHER]
+    if grid.is_identity(work):
+        return [Loader.TMA]
+    fits = kernel.pixels + grid.halo <= _MAX_IM2COL_ROWS and grid.suits_im2col(work)
+    return [Loader.IM2COL, Loader.GATHER] if fits else [Loader.GATHER]
 
 
 def _compatible(grid: Grid, weights: Weights, sharing: Sharing, split: int) -> bool:
@@ -241,31 +249,30 @@ def _compatible(grid: Grid, weights: Weights, sharing: Sharing, split: int) -> b
     return sharing == Sharing.COOPERATIVE or (sharing == Sharing.IN_TURN and split == 1 and alike)
 
 
+def _drafts(work: Workload, device: Device, kernel: Kernel, grid: Grid) -> Iterator[Schedule]:
+    modes = [Weights.REBUILT] if work.is_compact else [Weights.STREAMED, Weights.RESIDENT]
+    sharings = list(Sharing) if kernel.consumers == 2 else [Sharing.COOPERATIVE]
+    splits = (1, 2, 4, 8) if kernel.arch == 90 and kernel.sum != "affine" else (1,)
+    settings = [s for s in itertools.product(modes, sharings, splits) if _compatible(grid, *s)]
+    for merged in _merges(work):
+        for steps in _depths(work, kernel, grid.run(work, merged)):
+            loaders = _loaders(work, kernel, grid, merged, steps)
+            for loader, setting in itertools.product(loaders, settings):
+                sizes = (steps, merged, device.multiprocessors)
+                yield Schedule(work, kernel, grid, loader, *setting, *sizes)
+
+
+def _is_worth_trying(draft: Schedule) -> bool:
+    blocks = draft.tile_rows * draft.tile_columns * draft.split
+    if draft.split == 1:
+        return draft.rows <= _MAX_ROWS and blocks < 2**29
+    stages = draft.run_blocks * len(draft.grid.phases[0].passes)
+    room = 2 * draft.multiprocessors * draft.kernel.blocks
+    return draft.rows <= _MAX_ROWS and draft.split <= stages and blocks <= room
+
+
 def schedules(work: Workload, device: Device, arch: int) -> Iterator[Schedule]:
-    for kernel, grid, merged in itertools.product(
-        kernels_for(work, arch), grids(work), _merges(work)
-    ):
-        if kernel.pixels + grid.halo > _MAX_ROWS:
-            continue
-        modes = [Weights.REBUILT] if work.is_compact else [Weights.STREAMED, Weights.RESIDENT]
-        for weights, sharing, steps, split in itertools.product(
-            modes,
-            Sharing if kernel.consumers == 2 else [Sharing.COOPERATIVE],
-            _depths(work, kernel, grid.run(work, merged)),
-            (1, 2, 4, 8) if arch == 90 and kernel.sum != "affine" else (1,),
-        ):
-            if not _compatible(grid, weights, sharing, split):
-                continue
-            loader = _loader(work, grid, merged, steps, arch)
-            draft = Schedule(
-                work, kernel, grid, loader, weights, sharing, split, steps, merged,
-                device.multiprocessors,
-            )  # fmt: skip
-            tiles = draft.tile_rows * draft.tile_columns
-            stages = draft.run_blocks * len(grid.phases[0].passes)
-            if split > 1 and (
-                split > stages or tiles * split > 2 * draft.max_blocks * kernel.blocks
-            ):
-                continue
-            if tiles * split < 2**29 and (schedule := _with_stages(draft, device)):
+    for kernel, grid in itertools.product(kernels_for(work, arch), grids(work)):
+        for draft in filter(_is_worth_trying, _drafts(work, device, kernel, grid)):
+            if schedule := _with_stages(draft, device):
                 yield schedule
