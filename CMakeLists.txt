@@ -3,7 +3,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(jaxquant LANGUAGES CXX)
 
-option(JAXQUANT_STRICT "Fail on a missing nvcc, a register spill or serialized wgmma" OFF)
+option(JAXQUANT_STRICT "Fail on a missing nvcc or a register spill" OFF)
 set(JAXQUANT_KERNELS "." CACHE STRING "Build only the tensor-core kernels whose names match")
 
 set(CMAKE_CXX_STANDARD 17)

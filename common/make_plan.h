@@ -163,6 +163,7 @@ class PlanBuilder {
     } else {
       // Each block stays in one column of tiles.
       plan_.blocks = least(rows, most(s_.max_blocks / columns, 1)) * columns;
+      plan_.resident_stride = plan_.blocks / columns * kernel_.pixels;
       for (int phase = 0; phase < s_.phases; ++phase) {
         require(Walk(plan_, {0, phase}).chunks <= s_.w_stages,
                 "the resident weights do not fit their stages");
@@ -172,10 +173,9 @@ class PlanBuilder {
 
   // The driver checks the limits of the im2col mode as it encodes the tensor map.
   void plan_loader() {
-    plan_.patches_padding = s_.loader == Loader::kIm2col && p_.x_encoding.zeros.data;
-    plan_.x_writers = plan_.patches_padding ? kLoaderWarps - 1
-                      : plan_.uses_tma()    ? 1
-                                            : kLoaderWarps;
+    require(!s_.patches_padding || (s_.loader == Loader::kIm2col && is_code(p_.x_type)),
+            "only codes that TMA has padded are patched");
+    plan_.x_writers = s_.patches_padding ? kLoaderWarps - 1 : plan_.uses_tma() ? 1 : kLoaderWarps;
     plan_.spatial_rank = 1;
     for (int axis = kAxes - 1; axis >= 0; --axis) {
       bool is_used = p_.axes[axis].in > 1 || s_.pitch[axis] > 1;
@@ -263,7 +263,7 @@ class PlanBuilder {
     m.tables = m.staging + kernel_.consumers * m.staging_bytes;
     m.tables_bytes = kChannelTableBytes + kernel_.pixels * kColumnTableBytes;
     m.barriers = m.tables + kernel_.consumers * m.tables_bytes;
-    m.total = m.barriers + 16 * (s_.x_stages * (1 + plan_.patches_padding) + s_.w_stages + 1);
+    m.total = m.barriers + 16 * (s_.x_stages * (1 + s_.patches_padding) + s_.w_stages + 1);
     require(m.total == s_.shared_bytes, "the schedule counts on ", s_.shared_bytes,
             " bytes of shared memory, but takes ", m.total);
   }

@@ -72,7 +72,7 @@ struct Schedule {
   Sharing sharing;
   int32_t split, band, max_blocks;
   int32_t steps, rows, x_stages, w_stages, shared_bytes;
-  int32_t span_in, span_out, fold, interleave, run;
+  int32_t span_in, span_out, fold, interleave, run, patches_padding;
   int32_t pitch[kAxes];
   int32_t phases, passes, taps;
 };
@@ -137,8 +137,9 @@ struct Plan {
   int32_t positions, tiles, blocks, full_bands, split_shift;
   int32_t in_order;         // positions are output pixels
   int32_t x_writers;        // arrivals that fill a stage of x
-  int32_t patches_padding;  // the im2col loader is followed by warps that put in the zero point
-  int32_t spatial_rank, corner[kAxes];  // of that loader: its axes, and the least origin of a pass
+  int32_t resident_stride;  // positions from one tile of a block to its next, in the same column
+  int32_t spatial_rank,
+      corner[kAxes];  // of the im2col loader: its axes, and the least origin of a pass
   int32_t scales_by_tma;
   int32_t resident_codes;    // the weights stay in shared memory and have no scales there
   int32_t window_mask;       // elements in 16 bytes less one for the window loader, and otherwise 0
@@ -189,7 +190,7 @@ struct Plan {
 
   // The output pixel of a position, or -1 where the grid is larger than the output.
   JQ_INLINE int output_pixel(const GridPoint& p, const Entry& phase) const {
-    bool inside = p.sample < problem.batch;
+    bool inside = p.sample < static_cast<int>(problem.batch);
     uint32_t pixel = p.sample;
     for (int axis = 0; axis < kAxes; ++axis) {
       const Axis& a = problem.axes[axis];
@@ -200,22 +201,29 @@ struct Plan {
     return inside ? static_cast<int>(pixel) : -1;
   }
 
+  JQ_INLINE uint32_t input_at(const GridPoint& p, const Entry& pass, int axis) const {
+    return p.at[axis] * in_step[axis] + pass.origin[axis];
+  }
+
+  JQ_INLINE bool is_padding(const GridPoint& p, const Entry& pass) const {
+    bool outside = p.sample >= static_cast<int>(problem.batch);
+    for (int axis = 0; axis < kAxes; ++axis) {
+      outside |= input_at(p, pass, axis) >= static_cast<uint32_t>(problem.axes[axis].in);
+    }
+    return outside;
+  }
+
   // The input pixel of a position, or -1 for padding.
   JQ_INLINE int input_pixel(const GridPoint& p, const Entry& pass) const {
-    bool inside = p.sample < problem.batch;
     uint32_t pixel = p.sample;
-    for (int axis = 0; axis < kAxes; ++axis) {
-      const Axis& a = problem.axes[axis];
-      const uint32_t at = p.at[axis] * in_step[axis] + pass.origin[axis];
-      inside &= at < static_cast<uint32_t>(a.in);
-      pixel = pixel * a.in + at;
-    }
-    return inside ? static_cast<int>(pixel) : -1;
+    for (int axis = 0; axis < kAxes; ++axis)
+      pixel = pixel * problem.axes[axis].in + input_at(p, pass, axis);
+    return is_padding(p, pass) ? -1 : static_cast<int>(pixel);
   }
 
   // Moves a point to the start of its line, and returns where along the line it was.
   JQ_INLINE int leave_last_axis(GridPoint& p, Entry& pass) const {
-    const int x = p.at[kAxes - 1] * in_step[kAxes - 1] + pass.origin[kAxes - 1];
+    const int x = input_at(p, pass, kAxes - 1);
     p.at[kAxes - 1] = pass.origin[kAxes - 1] = 0;
     return x;
   }

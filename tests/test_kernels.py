@@ -13,7 +13,7 @@ from kernel_cases import SHAPES, varied_schedules
 
 from jaxquant import native
 from jaxquant.forcing import forced, workload_of
-from jaxquant.kernels.contraction import Choice, as_choice
+from jaxquant.kernels.contraction import Choice, as_choice, choose_for
 from jaxquant.kernels.schedule import kernels_for
 from jaxquant.kernels.table import KERNELS
 
@@ -140,3 +140,12 @@ class TestForced:
             expected = oracle.conv(np.float64(x), values, **geometry)
         for name, result in run_all(lambda a, ops: ops.conv(*a, **geometry), (x, w), arch):
             np.testing.assert_allclose(np.float64(result), expected, 2**-6, 2**-6, err_msg=name)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("types", ["w8a8", "w4bf16", "w4a8_grouped"])
+def test_unaligned_rows_through_a_padded_copy(types):
+    case = Case("dense", (300, 1027), (1027, 2100), **TYPES[types])
+    call = partial(case.call, case.args)
+    assert choose_for(workload_of(call), native.device_for("cuda")).extra_channels
+    case.check()

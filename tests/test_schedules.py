@@ -111,7 +111,7 @@ def test_random_geometry(data):
         (3, 3, "cannot split the sum 3 ways"),
         (7, 8, "out of range"),
         (10, 1024, "bytes of shared memory"),
-        (18, 2, "does not cover the output"),
+        (19, 2, "does not cover the output"),
         (-2, 9, "tap 8 is out of range"),
     ],
 )

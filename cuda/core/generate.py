@@ -50,7 +50,7 @@ struct Kernel {{
   static constexpr int kConsumers = {kernel.consumers}, kSteps = {kernel.max_steps};
   static constexpr int kBlocks = {kernel.blocks};
   static constexpr bool kIntegerSums = is_code(kType) && kSum == Sum::kPlain;
-  static constexpr bool kOverlap = kBlocks * (kConsumers + 1) <= 4;
+  static constexpr bool kOverlap = {str(kernel.overlaps).lower()};
 {wgmma(kernel) if kernel.arch == 90 else ""}
 }};
 

@@ -36,14 +36,13 @@ template <typename Load>
 JQ_DEVICE void for_each_chunk(const Block& block, Load load) {
   const Plan& plan = block.plan;
   Ring ring = block.w_ring();
-  block.for_each_tile(plan.streamed() ? block.tile_stride() : plan.tiles,
-                      [&](int, const Tile& tile, Walk walk) {
+  block.for_each_tile(plan.streamed(), [&](int, const Tile& tile, Walk walk) {
 #pragma unroll 1
-                        for (; walk.chunks > 0; walk.next_chunk(), ring.advance()) {
-                          ring.wait_until_empty();
-                          load(tile, walk, block.w_stage(ring), ring.full());
-                        }
-                      });
+    for (; walk.chunks > 0; walk.next_chunk(), ring.advance()) {
+      ring.wait_until_empty();
+      load(tile, walk, block.w_stage(ring), ring.full());
+    }
+  });
 }
 
 // TMA fills with code 0 past the end of the run and past the last slab.
@@ -122,17 +121,27 @@ template <int kThreads>
 JQ_DEVICE void rebuild_weights(const Block& block, int thread) {
   const Plan& plan = block.plan;
   const Tile& tile = block.first_tile;
-  const Walk& walk = block.first_walk;
+  const Walk walk(plan, tile);
   const PackedWeights& weights = plan.problem.weights;
   const uint32_t row = thread & (plan.width - 1),
                  channel = least(tile.channel + row, tile.channel_end - 1);
-  const uint8_t* codes =
-      weights.data + channel / kSlab * weights.slab_bytes + channel_bit(channel) / 8;
-  // The threads that read a slab fetch it between them, while the stages are cleared.
-  for (uint32_t byte = (thread / plan.width * kSlab + channel % kSlab) * 128;
-       byte < weights.slab_bytes; byte += kThreads / plan.width * kSlab * 128) {
-    ptx::prefetch(codes - channel_bit(channel) / 8 + byte);
+  // Reads of global memory would queue behind those of x, so the slabs go through the staging
+  // area if they fit.
+  const int first_slab = tile.channel / kSlab;
+  const int slabs =
+      ceil_div(least(tile.channel + plan.width, tile.channel_end), kSlab) - first_slab;
+  const uint8_t* source = weights.data + first_slab * weights.slab_bytes;
+  if (slabs * weights.slab_bytes <= plan.shared.tables - plan.shared.staging) {
+    const uint32_t copy = block.base + plan.shared.staging;
+#pragma unroll 1
+    for (int byte = thread * 16; byte < slabs * static_cast<int>(weights.slab_bytes);
+         byte += kThreads * 16) {
+      ptx::copy_async_16(copy + byte, source + byte);
+    }
+    source = static_cast<const uint8_t*>(__cvta_shared_to_generic(copy));
   }
+  const uint8_t* codes =
+      source + (channel / kSlab - first_slab) * weights.slab_bytes + channel_bit(channel) / 8;
   const int taps = walk.taps(), code_bytes = plan.width / kSlab * plan.shared.slab_bytes;
 #pragma unroll 1
   for (int byte = thread * 16; byte < code_bytes; byte += kThreads * 16) {
@@ -142,6 +151,7 @@ JQ_DEVICE void rebuild_weights(const Block& block, int thread) {
           make_uint4(0, 0, 0, 0);
     }
   }
+  ptx::wait_for_copies();
   ptx::named_sync(kRebuildBarrier, kThreads);
 
   const int count = tile.channel + row < tile.channel_end ? taps * plan.rebuilt_length.value() : 0;
@@ -160,7 +170,7 @@ JQ_DEVICE void rebuild_weights(const Block& block, int thread) {
         int tap = least(first + i * stride, count - 1);
         const int element = plan.rebuilt_length.take(tap), k = start + element;
         from[i] = depth_bit<uint32_t>(bits, plan.rebuilt_element(walk.first_tap + tap, element));
-        bytes[i] = __ldg(codes + from[i] / 8);
+        bytes[i] = ptx::load_generic_byte(codes + from[i] / 8);
         to[i] = own + ((k >> depth_shift) * taps + tap) * plan.shared.w_stage_bytes +
                 depth_bit<uint32_t>(8, k & (plan.depth() - 1)) / 8;
       }

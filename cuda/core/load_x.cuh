@@ -9,7 +9,7 @@ namespace jq {
 template <typename Load>
 JQ_DEVICE void for_each_stage(const Block& block, Load load) {
   Ring ring = block.x_ring();
-  block.for_each_tile(block.tile_stride(), [&](int, const Tile& tile, Walk walk) {
+  block.for_each_tile(1, [&](int, const Tile& tile, Walk walk) {
 #pragma unroll 1
     for (; walk.stages > 0; walk.next_stage(), ring.advance()) load(tile, walk, ring);
   });
@@ -21,7 +21,8 @@ JQ_DEVICE void copy_boxes(const Block& block, const void* map) {
   constexpr int kSize = size_of(Kernel::kType);
   const Plan& plan = block.plan;
   const auto each_plane = [&](const Tile& tile, const Walk& walk, const Ring& ring, auto copy) {
-    const uint32_t landed = plan.patches_padding ? block.landed_barrier(ring) : ring.full();
+    const uint32_t landed =
+        plan.schedule.patches_padding ? block.landed_barrier(ring) : ring.full();
     const int channel = tile.x_channel + walk.run_block * plan.depth();
     ring.wait_until_empty();
     ptx::barrier_expect(landed, plan.schedule.rows * plan.depth() * kSize);
@@ -56,12 +57,32 @@ JQ_DEVICE void copy_boxes(const Block& block, const void* map) {
 // TMA pads with code 0, so two warps put the zero point there once a stage has landed.
 template <typename Kernel>
 JQ_DEVICE void patch_padding(const Block& block, int warp) {
+  constexpr int kThreads = (kLoaderWarps - 1) * 32, kKnown = ceil_div(Kernel::kPixels, kThreads);
+  const Plan& plan = block.plan;
   const RowWriter<Kernel> writer(block, warp, kLoaderWarps - 1);
-  for_each_stage(block, [&](const Tile& tile, const Walk& walk, const Ring& ring) {
-    const uint32_t padded = writer.find_padding(tile, walk);
-    ptx::barrier_wait(block.landed_barrier(ring), ring.lap());
-    writer.pad(tile, walk, block.x_stage(ring), padded);
-    ptx::barrier_arrive(ring.full());
+  const int own = warp * 32 + block.lane;
+  Ring ring = block.x_ring();
+  block.for_each_tile(1, [&](int, const Tile& tile, Walk walk) {
+    GridPoint points[kKnown];  // of the rows that every pass has
+#pragma unroll
+    for (int i = 0; i < kKnown; ++i) points[i] = plan.point(tile.position + own + i * kThreads);
+#pragma unroll 1
+    for (; walk.stages > 0; walk.next_stage(), ring.advance()) {
+      const Entry pass = plan.pass(walk.pass);
+      uint32_t padded = 0;
+#pragma unroll
+      for (int i = 0; i < kKnown; ++i) {
+        padded |= (own + i * kThreads < plan.schedule.rows && plan.is_padding(points[i], pass))
+                  << i;
+      }
+#pragma unroll 1
+      for (int i = kKnown; own + i * kThreads < plan.schedule.rows; ++i) {
+        padded |= plan.is_padding(plan.point(tile.position + own + i * kThreads), pass) << i;
+      }
+      ptx::barrier_wait(block.landed_barrier(ring), ring.lap());
+      writer.pad(tile, walk, block.x_stage(ring), padded);
+      ptx::barrier_arrive(ring.full());
+    }
   });
 }
 
@@ -72,7 +93,7 @@ JQ_DEVICE void load_x(const Block& block, int warp, const void* map) {
   if constexpr (ptx::kHopper) {
     if (plan.uses_tma()) {
       if (warp == 0 && ptx::elect_one()) copy_boxes<Kernel>(block, map);
-      if (is_code(Kernel::kType) && warp > 0 && plan.patches_padding)
+      if (is_code(Kernel::kType) && warp > 0 && plan.schedule.patches_padding)
         patch_padding<Kernel>(block, warp - 1);
       return;
     }

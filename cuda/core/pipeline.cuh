@@ -57,30 +57,32 @@ struct Block {
   // Worked out before the warps part ways, so that this code is fetched only once.
   int first_index;
   Tile first_tile;
-  Walk first_walk;
 
   JQ_DEVICE Block(const Plan& plan, uint32_t base, int turn)
       : plan(plan),
         base(base),
         lane(threadIdx.x % 32),
         first_index((blockIdx.x >> plan.split_shift) + turn * tile_stride()),
-        first_tile(plan.tile(first_index)),
-        first_walk(plan, first_tile, rank()) {}
+        first_tile(plan.tile(first_index)) {}
 
   JQ_DEVICE int rank() const { return blockIdx.x & (plan.schedule.split - 1); }
   JQ_DEVICE int tile_stride() const { return gridDim.x; }
 
-  // Calls `visit(index, tile, walk)`. A block of a split has only one tile.
+  // Calls `visit(index, tile, walk)` for every `every`-th tile of the block, or for 0 its first.
   template <typename Visit>
-  JQ_DEVICE void for_each_tile(int stride, Visit visit) const {
+  JQ_DEVICE void for_each_tile(int every, Visit visit) const {
     Tile tile = first_tile;
-    Walk walk = first_walk;
+    Walk walk(plan, tile, rank());
 #pragma unroll 1
     for (int index = first_index; index < plan.tiles;) {
       visit(index, tile, walk);
-      if ((index += stride) >= plan.tiles) break;
-      tile = plan.tile(index);
-      walk = Walk(plan, tile);
+      if (every == 0 || (index += every * tile_stride()) >= plan.tiles) break;
+      if (plan.streamed()) {
+        tile = plan.tile(index);
+        walk = Walk(plan, tile);  // a block of a split has only one tile
+      } else {
+        tile.position += every * plan.resident_stride;
+      }
     }
   }
 

@@ -30,6 +30,12 @@ JQ_DEVICE uint32_t load_byte(uint32_t address) {
   return byte;
 }
 
+JQ_DEVICE uint32_t load_generic_byte(const uint8_t* address) {
+  uint32_t byte;
+  asm volatile("ld.u8 %0, [%1];" : "=r"(byte) : "l"(address) : "memory");
+  return byte;
+}
+
 JQ_DEVICE void store_byte(uint32_t address, uint32_t byte) {
   asm volatile("st.shared.u8 [%0], %1;" ::"r"(address), "r"(byte) : "memory");
 }
@@ -123,6 +129,15 @@ JQ_DEVICE void copy_async_16(uint32_t to, const void* from, int bytes = 16) {
                : "memory");
 }
 
+// Stores `word` four times if `wanted`, without a branch.
+JQ_DEVICE void fill_if(bool wanted, uint32_t to, uint32_t word) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.shared.v4.b32 [%1], {%2, %2, %2, %2}; }" ::"r"(
+          uint32_t{wanted}),
+      "r"(to), "r"(word)
+      : "memory");
+}
+
 // Copies 16 bytes, or else stores `word` four times, without a branch.
 JQ_DEVICE void copy_async_or_fill(bool copies, uint32_t to, const void* from, uint32_t word) {
   asm volatile(
@@ -175,10 +190,6 @@ JQ_DEVICE void copy_columns(int rank, uint32_t to, const void* map, int channel,
     JQ_COPY("5d", "%4, %5, %6", "%8, %9, %10");
   }
 #undef JQ_COPY
-}
-
-JQ_DEVICE void prefetch(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
 JQ_DEVICE void prefetch_tensor_map(const void* map) {

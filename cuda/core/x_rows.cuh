@@ -66,45 +66,38 @@ class RowWriter {
     if (fill_later) pad(tile, walk, stage, padded_sweeps);
   }
 
-  // A bit for each of this lane's rows that is padding.
-  JQ_DEVICE uint32_t find_padding(const Tile& tile, const Walk& walk) const {
-    const Entry pass = plan_.pass(walk.pass);
-    const int row_count = rows(walk);
-    uint32_t padded_sweeps = 0;
-#pragma unroll 1
-    for (int row = warp_ * 32 + block_.lane, sweep = 1; row < row_count;
-         row += sweep_, sweep <<= 1) {
-      padded_sweeps |= plan_.input_pixel(plan_.point(tile.position + row), pass) < 0 ? sweep : 0;
-    }
-    return padded_sweeps;
-  }
-
-  // Fills those rows with the zero point.
+  // Fills this lane's row of each marked sweep with the zero point.
   JQ_DEVICE void pad(const Tile& tile, const Walk& walk, uint32_t stage,
                      uint32_t padded_sweeps) const {
-    const int channel = tile.x_channel + walk.run_block * plan_.depth();
-    const int bytes = least(walk.elements(plan_), p_.in_channels - channel);
-    const uint32_t zero = __byte_perm(first_zero_, 0, 0);
-    while (padded_sweeps) {
-      const int row = (__ffs(padded_sweeps) - 1) * sweep_ + warp_ * 32 + block_.lane;
-      padded_sweeps &= padded_sweeps - 1;
-      if (JQ_RARELY(zero_varies())) {
+    const auto each_row = [&](auto fill) {
+      for (; padded_sweeps; padded_sweeps &= padded_sweeps - 1) {
+        fill((__ffs(padded_sweeps) - 1) * sweep_ + warp_ * 32 + block_.lane);
+      }
+    };
+    // Past the run the weights are zero, so what lies there matters only to the sums of x.
+    if (JQ_RARELY(zero_varies() ||
+                  (Kernel::kSum == Sum::kAffine && walk.elements(plan_) < plan_.depth()))) {
+      const int channel = tile.x_channel + walk.run_block * plan_.depth();
+      each_row([&](int row) {
         const int sample = plan_.real_sample(plan_.point(tile.position + row));
 #pragma unroll 1
         for (int byte = 0; byte < plan_.depth(); byte += 4) {
           ptx::shared<uint32_t>(place(stage, row, byte)) =
-              byte < bytes ? padding(sample, channel + byte) : 0;
+              byte < walk.elements(plan_) ? padding(sample, channel + byte) : 0;
         }
-        continue;
-      }
-#pragma unroll 1
-      for (int byte = 0; byte < plan_.depth(); byte += 32) {
-        const uint32_t to = place(stage, row, byte);
-        const uint32_t low = byte < bytes ? zero : 0, high = byte + 16 < bytes ? zero : 0;
-        ptx::shared<uint4>(to) = make_uint4(low, low, low, low);
-        ptx::shared<uint4>(to ^ 16) = make_uint4(high, high, high, high);
-      }
+      });
+      return;
     }
+    const uint32_t zero = __byte_perm(first_zero_, 0, 0);
+    const int depth = plan_.depth();
+    each_row([&](int row) {
+#pragma unroll 1
+      for (int plane = 0; plane < (kMaxPlanes > 1 ? depth : 1); plane += 128) {
+        const uint32_t to = place(stage, row, plane);
+#pragma unroll
+        for (int byte = 0; byte < 128; byte += 16) ptx::fill_if(byte < depth, to ^ byte, zero);
+      }
+    });
   }
 
   // Each lane copies its own row, whose 16-byte pieces are each all input or all padding.
@@ -139,6 +132,14 @@ class RowWriter {
     const Entry pass = plan_.pass(walk.pass);
     const int skipped = walk.run_block * plan_.depth();
     const int run_bytes = walk.elements(plan_) * kSize, row_count = rows(walk);
+    // The last word of x may be cut short, so it is read by bytes.
+    const auto* end = static_cast<const uint8_t*>(p_.x) + p_.in_pixels() * p_.in_channels * kSize;
+    const int spare = reinterpret_cast<uintptr_t>(end) % 4;
+    const auto* tail = reinterpret_cast<const uint32_t*>(end - spare);
+    uint32_t tail_word = 0;
+#pragma unroll
+    for (int i = 1; i < 4; ++i)
+      tail_word = i <= spare ? tail_word << 8 | __ldg(end - i) : tail_word;
 #pragma unroll 1
     for (int row = warp_ * 32 + block_.lane; row < row_count; row += sweep_) {
       const RowSource source = plan_.row_source(plan_.point(tile.position + row), pass, tile);
@@ -149,11 +150,12 @@ class RowWriter {
         const int lo = (source.lo - skipped) * kSize - byte;
         const int hi = (source.hi - skipped) * kSize - byte;
         const auto* words = reinterpret_cast<const uint32_t*>(first - lead + byte);
+        const int whole = static_cast<int>(min(tail - words, ptrdiff_t{9}));
         uint32_t loaded[9], out[8];
 #pragma unroll
         for (int i = 0; i < 9; ++i) {
           const bool wanted = lo < hi && 4 * i + 4 > lo + lead && 4 * i < hi + lead;
-          loaded[i] = wanted ? __ldg(words + i) : 0;
+          loaded[i] = wanted && i < whole ? __ldg(words + i) : tail_word;
         }
 #pragma unroll
         for (int i = 0; i < 8; ++i) out[i] = __funnelshift_r(loaded[i], loaded[i + 1], lead * 8);

@@ -1,16 +1,17 @@
 """Chooses the kernel of a contraction and calls it."""
 
 import functools
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxquant.kernels import cost
 from jaxquant.kernels.attributes import activation_attribute
 from jaxquant.kernels.grid import MAX_TAPS
-from jaxquant.kernels.schedule import Schedule, schedules
+from jaxquant.kernels.schedule import Loader, Schedule, schedules
 from jaxquant.kernels.workload import Workload
 from jaxquant.native import Device
 from jaxquant.packing import STEP
@@ -25,6 +26,7 @@ class Choice:
     workspace: int = 0
     passed_over: tuple[tuple[str, str], ...] = ()  # faster kernels, each with its obstacle
     schedule: tuple[int, ...] = ()
+    extra_channels: int = 0  # of zeros, added to a copy of x that is the workspace
 
 
 def as_choice(schedule: Schedule) -> Choice:
@@ -44,22 +46,46 @@ def _obstacle(work: Workload) -> str | None:
     return None
 
 
+def _with_aligned_copy(best: Schedule, device: Device) -> Choice | None:
+    """Unaligned rows are slow to load, so where many tiles read them, padding x first pays."""
+    work = best.work
+    if best.loader != Loader.UNALIGNED or work.groups > 1 or work.is_compact:
+        return None
+    if work.has_asymmetric_weights and work.is_integer:  # the sums of x would include the padding
+        return None
+    extra = -work.group_in % (16 // work.x_bytes)
+    aligned = _fastest(replace(work, group_in=work.group_in + extra), device, best.kernel.arch)
+    copy_bytes = work.in_pixels * (work.group_in + extra) * work.x_bytes
+    if aligned is None:
+        return None
+    if (
+        cost.microseconds(aligned) + cost.copy_microseconds(copy_bytes)
+        > cost.microseconds(best) / 2
+    ):
+        return None
+    return Choice(f"{aligned.name}/padded", copy_bytes, (), aligned.words(), extra)
+
+
+def _fastest(work: Workload, device: Device, arch: int) -> Schedule | None:
+    return min(schedules(work, device, arch), key=cost.microseconds, default=None)
+
+
 @functools.lru_cache(maxsize=4096)
-def _choose(work: Workload, device: Device) -> Choice:
+def choose_for(work: Workload, device: Device) -> Choice:
     if device.platform == "cpu":
         return Choice("cpu_direct")
     arch = 90 if device.capability == 90 else 80
     obstacle = _obstacle(work)
     if obstacle is None:
-        best = min(schedules(work, device, arch), key=cost.microseconds, default=None)
+        best = _fastest(work, device, arch)
         if best is not None:
-            return as_choice(best)
+            return _with_aligned_copy(best, device) or as_choice(best)
         obstacle = f"the window has over {MAX_TAPS} taps or phases, or outgrows shared memory"
     return Choice("cuda_direct", passed_over=((f"sm{arch}", obstacle),))
 
 
 def choose(problem: Contraction, operands: Operands[Any], device: Device) -> Choice:
-    return _choose(Workload.of(problem, operands), device)
+    return choose_for(Workload.of(problem, operands), device)
 
 
 def _problem_attribute(problem: Contraction, operands: Operands[Any]) -> dict[str, Any]:
@@ -82,6 +108,9 @@ def _problem_attribute(problem: Contraction, operands: Operands[Any]) -> dict[st
 
 
 def call(choice: Choice, problem: Contraction, operands: Operands[jax.Array]) -> jax.Array:
+    if choice.extra_channels:  # the packed weights already hold zeros for them
+        padding = [(0, 0)] * (operands.x.ndim - 1) + [(0, choice.extra_channels)]
+        operands = operands._replace(x=jnp.pad(operands.x, padding))
     shape = problem.output_shape(operands.x.shape, operands.w_scale.shape[-1])
     target = jax.ffi.ffi_call(TARGET, jax.ShapeDtypeStruct(shape, problem.out_dtype))
     return target(

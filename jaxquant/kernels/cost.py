@@ -12,98 +12,131 @@ _CYCLES_PER_US = 1750
 class Constants(NamedTuple):
     """In cycles, unless the name gives another unit."""
 
-    launch: float = 4500
-    chunk: float = 150
-    dequantize_step: float = 50
-    flush_pixel: float = 2
-    l2_bytes_per_cycle: float = 40
-    memory_bytes_per_cycle: float = 1650
-    latency: float = 1500
-    im2col_sweep: float = 200
-    gather_sweep: float = 400
-    unaligned_sweep: float = 700
-    window_sweep: float = 350
-    weight_copy: float = 150
-    tile: float = 600
-    epilogue_pixel: float = 6
-    split: float = 1200
-    split_pixel: float = 8
-    rebuild_element: float = 0.5
-    sharpness: float = 4  # how well limits that overlap hide each other
+    launch: float = 5300
+    memory_bytes_per_cycle: float = 3000
+    l2_bytes_per_cycle: float = 70.1
+    latency: float = 974
+    chunk: float = 196
+    resident_chunk: float = 149
+    issue: float = 96  # of a chunk, in the slots that a multiprocessor's warps share
+    dequantize_step: float = 31.9
+    flush_pixel: float = 1.67
+    im2col_row: float = 0.0402
+    patch_stage: float = 252
+    patch_row: float = 1.62
+    gather_row: float = 5
+    window_row: float = 2.81
+    unaligned_row: float = 7.31
+    loader_stage: float = 144
+    tile: float = 2380
+    new_column: float = 72.3
+    epilogue_pixel: float = 6.63
+    split: float = 1140
+    split_pixel: float = 18.9
+    settle_chunk: float = 115
+    rebuild_element: float = 1.12
+    crowding: float = 0.226  # what a second consumer adds to the time of an epilogue
+    cluster_room: float = 0.9  # the share of the chip that large clusters can use
+    sharpness: float = 2.65  # how well limits that overlap hide each other
 
 
 FITTED = Constants()
 
 
+class Load(NamedTuple):
+    """The work that falls on the busiest multiprocessor."""
+
+    together: int  # blocks at once
+    rounds: int  # tiles of each block
+    stages: float  # of x, in each tile
+    chunks: float
+
+
+def _load(s: Schedule, c: Constants) -> Load:
+    grid, tiles = s.grid, s.tile_rows * s.tile_columns
+    streamed = s.weights == Weights.STREAMED
+    usable = s.multiprocessors * (c.cluster_room if s.split > 2 else 1)
+    blocks = tiles * s.split
+    if not streamed:
+        blocks = min(s.tile_rows, max(s.max_blocks // s.tile_columns, 1)) * s.tile_columns
+    together = min(s.occupancy, math.ceil(blocks / usable))
+    rounds = math.ceil(tiles * s.split / min(blocks, usable * together))
+    # The longest phase sets the pace, unless each block gets its share of all.
+    taps: float = max(grid.tap_counts)
+    if streamed:
+        taps = max(sum(grid.tap_counts) / len(grid.phases), taps / rounds)
+    taps_per_pass = sum(grid.tap_counts) / len(grid.passes) if grid.passes else 1
+    stages = taps / taps_per_pass * s.run_blocks
+    stages = math.ceil(stages / s.split) if s.split > 1 else stages
+    return Load(together, rounds, stages, stages * taps_per_pass)
+
+
+def _loader_cycles(s: Schedule, c: Constants) -> float:
+    """For one stage of x."""
+    lines = s.steps * STEP * s.work.x_bytes / 128
+    per_row = {
+        Loader.TMA: 0,
+        Loader.IM2COL: c.im2col_row * max(lines, 1),
+        Loader.GATHER: c.gather_row * (1 + lines),
+        Loader.WINDOW: c.window_row * (1 + lines),
+        Loader.UNALIGNED: c.unaligned_row * (1 + 4 * lines),
+    }[s.loader]
+    by_warps = s.loader >= Loader.GATHER
+    cycles = c.loader_stage + per_row * (math.ceil(s.rows / 96) * 96 if by_warps else s.rows)
+    return max(cycles, s.patches_padding * (c.patch_stage + c.patch_row * s.rows))
+
+
 def microseconds(s: Schedule, c: Constants = FITTED) -> float:
-    kernel, work, grid = s.kernel, s.work, s.grid
+    kernel, work = s.kernel, s.work
+    together, rounds, stages, chunks = _load(s, c)
+    streamed, sharing = s.weights == Weights.STREAMED, s.width // 64
 
     def slowest(*times: float) -> float:
         return sum(time**c.sharpness for time in times) ** (1 / c.sharpness)
 
-    tiles = s.tile_rows * s.tile_columns
-    blocks = tiles * s.split
-    if s.weights != Weights.STREAMED:
-        blocks = min(s.tile_rows, max(s.max_blocks // s.tile_columns, 1)) * s.tile_columns
-    # Clusters cannot use the multiprocessors left over in each of the chip's partitions.
-    usable = s.multiprocessors * (0.91 if s.split * kernel.consumers > 4 else 1)
-    together = min(s.occupancy, math.ceil(blocks / usable))
-    rounds = math.ceil(
-        tiles * s.split / min(blocks, s.max_blocks if s.split == 1 else usable * together)
-    )
-
-    # The work of one block on one tile. With few rounds, the longest phase sets the pace.
-    balanced = s.weights == Weights.STREAMED
-    longest = max(grid.tap_counts)
-    taps = max(sum(grid.tap_counts) / len(grid.phases), longest / rounds) if balanced else longest
-    taps_per_pass = sum(grid.tap_counts) / len(grid.passes) if grid.passes else 1
-    stages = math.ceil(taps / taps_per_pass * s.run_blocks / s.split)
-    chunks = stages * taps_per_pass
-    steps = s.steps
-    sharing = s.width // 64
-
-    products = steps * work.x_bytes * max(kernel.pixels / 2, 16) * (1 + (kernel.sum == "affine"))
-    arithmetic = 0.0 if work.is_integer else steps * c.dequantize_step
+    products = s.steps * work.x_bytes * max(kernel.pixels / 2, 16) * (1 + (kernel.sum == "affine"))
+    arithmetic = (not work.is_integer) * s.steps * c.dequantize_step * work.x_bytes / 2
     if kernel.sum != "plain" and work.scale_group:
         arithmetic += kernel.pixels * c.flush_pixel
-    alone = c.chunk + arithmetic + (products if kernel.sum != "plain" or kernel.blocks > 2 else 0)
-    x_bytes = s.rows * steps * STEP * work.x_bytes
-    w_bytes = s.w_stage_bytes * steps / s.steps if balanced else 0
-    sweep = {
-        Loader.TMA: 0,
-        Loader.IM2COL: c.im2col_sweep,
-        Loader.GATHER: c.gather_sweep,
-        Loader.UNALIGNED: c.unaligned_sweep,
-        Loader.WINDOW: c.window_sweep,
-    }
-    per_sweep = (
-        sweep[s.loader] * (x_bytes / s.rows / (32 if s.loader == Loader.UNALIGNED else 128)) ** 0.7
-    )
-    loading = stages * math.ceil(s.rows / 96) * per_sweep
-    mainloop = slowest(
+    overlaps = kernel.arch == 90 and kernel.sum == "plain" and kernel.overlaps
+    overhead = c.chunk
+    if overlaps and not streamed and not work.scale_arrays:
+        paired = 2 * s.steps <= kernel.max_steps and chunks > stages
+        overhead = c.resident_chunk * (
+            math.ceil(chunks / stages / 2) * stages / chunks if paired else 1
+        )
+    alone = chunks * (overhead + arithmetic + (not overlaps) * products)
+
+    x_bytes = stages * s.rows * s.steps * STEP * work.x_bytes
+    shared_limits = slowest(
         chunks * products * sharing * together,
-        chunks * arithmetic * sharing * together,
-        chunks * alone,
-        (stages * x_bytes + chunks * w_bytes) * together / c.l2_bytes_per_cycle,
-        loading,
-        chunks * balanced * c.weight_copy,
+        chunks * (c.issue + arithmetic) * sharing * together,
+        (x_bytes + streamed * chunks * s.w_stage_bytes) * together / c.l2_bytes_per_cycle,
+        stages * _loader_cycles(s, c),
         stages * c.latency / (s.x_stages - 1),
-        chunks * balanced * c.latency / s.w_stages,
+        streamed * chunks * c.latency / s.w_stages,
     )
-    epilogue = c.tile + kernel.pixels * c.epilogue_pixel * (sharing * work.out_bytes) ** 0.5
+    mainloop = slowest(shared_limits, alone)
+    epilogue = c.tile + kernel.pixels * c.epilogue_pixel * work.out_bytes**0.5
+    epilogue += (streamed and s.tile_columns > 1) * c.new_column
+    epilogue *= 1 + c.crowding * (sharing * together - 1)
     if s.split > 1:
         epilogue += c.split + kernel.pixels * sharing * c.split_pixel
-    if s.cooperative:
-        busy = rounds * (mainloop + epilogue / together)
+
+    # The time that each further tile adds.
+    pace = mainloop + epilogue / together
+    if s.sharing == Sharing.IN_TURN:
+        pace = slowest(mainloop, (mainloop + epilogue) / 2)
     elif s.sharing == Sharing.INDEPENDENT:
-        pair = slowest(
-            2 * chunks * products, 2 * loading, chunks * alone + epilogue, mainloop + epilogue
-        )
-        busy = mainloop + epilogue + (rounds - 1) * pair / 2
-    else:
-        busy = mainloop + epilogue + (rounds - 1) * slowest(mainloop, (mainloop + epilogue) / 2)
+        pace = slowest(shared_limits, (mainloop + epilogue) / 2) * (1 + c.crowding / 3)
+    busy = mainloop + epilogue + (rounds - 1) * pace + (not streamed) * chunks * c.settle_chunk
     if s.weights == Weights.REBUILT:
-        elements = longest * grid.fold * work.group_in * s.width / kernel.consumers
-        busy += elements * c.rebuild_element
+        elements = max(s.grid.tap_counts) * s.grid.fold * work.group_in * s.width / kernel.consumers
+        busy += elements * c.rebuild_element * together
     cycles = c.launch + slowest(busy, work.memory_bytes / c.memory_bytes_per_cycle)
     return cycles / _CYCLES_PER_US
+
+
+def copy_microseconds(size: int) -> float:
+    """For XLA to copy so many bytes."""
+    return (FITTED.launch + 2 * size / FITTED.memory_bytes_per_cycle) / _CYCLES_PER_US

@@ -101,6 +101,11 @@ class Schedule:
         slack = 0 if exact else SLAB - math.gcd(span, SLAB)
         return spans * _ceil_div(span + slack, self.width) * len(self.grid.phases)
 
+    @functools.cached_property
+    def patches_padding(self) -> bool:
+        """Whether the zeros that TMA pads with have to be replaced by a zero point."""
+        return self.loader == Loader.IM2COL and self.work.x_has_zero and self.work.reads_padding
+
     @property
     def max_blocks(self) -> int:
         return self.multiprocessors * self.occupancy
@@ -131,8 +136,7 @@ class Schedule:
     def shared_bytes(self, x_stages: int, w_stages: int) -> int:
         pixels, consumers = self.kernel.pixels, self.kernel.consumers
         rings = _round_up(w_stages * self.w_stage_bytes, 1024) + x_stages * self.x_stage_bytes
-        patches = self.loader == Loader.IM2COL and self.work.x_has_zero
-        barriers = x_stages * (1 + patches) + w_stages + 1
+        barriers = x_stages * (1 + self.patches_padding) + w_stages + 1
         partials = consumers * _round_up(pixels // 8, self.split) * 2048 if self.split > 1 else 0
         staging_and_tables = _CONSUMER_CHANNELS * (pixels * self.work.out_bytes + 32) + 12 * pixels
         return max(rings, partials) + consumers * staging_and_tables + 16 * barriers
@@ -145,7 +149,7 @@ class Schedule:
             *(self.steps, self.rows, self.x_stages, self.w_stages),
             self.shared_bytes(self.x_stages, self.w_stages),
             *(self.merged * work.group_in, self.merged * work.group_out, grid.fold),
-            *(grid.interleave or 1, self.run, *grid.pitch),
+            *(grid.interleave or 1, self.run, self.patches_padding, *grid.pitch),
             *(len(grid.phases), len(grid.passes), sum(grid.tap_counts), *grid.words()),
         )
 
@@ -220,26 +224,28 @@ def _merges(work: Workload) -> list[int]:
     return list(dict.fromkeys(counts))
 
 
-def _depths(work: Workload, kernel: Kernel, run: int) -> list[int]:
-    steps = min(kernel.max_steps, 1 << (_ceil_div(run, STEP) - 1).bit_length())
+def _depths(work: Workload, kernel: Kernel, grid: Grid, merged: int) -> list[int]:
+    steps = min(kernel.max_steps, 1 << (_ceil_div(grid.run(work, merged), STEP) - 1).bit_length())
+    if grid.interleave:  # a window is a single plane
+        steps = min(steps, 128 // (STEP * work.x_bytes))
     if work.is_integer and work.scale_group:  # each stage is scaled as a whole
         steps = math.gcd(steps, work.scale_group // STEP)
     return [count for count in (steps, steps // 2, steps // 4) if count]
 
 
-def _loaders(work: Workload, kernel: Kernel, grid: Grid, merged: int, steps: int) -> list[Loader]:
+def _loader(work: Workload, kernel: Kernel, grid: Grid, merged: int, steps: int) -> Loader:
     span = merged * work.group_in
     if grid.interleave:
-        return [Loader.WINDOW] if steps * STEP * work.x_bytes <= 128 else []
+        return Loader.WINDOW
     if grid.fold > 1 or math.gcd(span, work.groups * work.group_in) * work.x_bytes % 16:
-        return [Loader.UNALIGNED]
+        return Loader.UNALIGNED
     # TMA brings the next span's channels where a stage needs zeros. Merged groups expect strangers.
     if kernel.arch < 90 or not (work.groups == 1 or merged > 1 or span % (steps * STEP) == 0):
-        return [Loader.GATHER]
+        return Loader.GATHER
     if grid.is_identity(work):
-        return [Loader.TMA]
+        return Loader.TMA
     fits = kernel.pixels + grid.halo <= _MAX_IM2COL_ROWS and grid.suits_im2col(work)
-    return [Loader.IM2COL, Loader.GATHER] if fits else [Loader.GATHER]
+    return Loader.IM2COL if fits else Loader.GATHER
 
 
 def _compatible(grid: Grid, weights: Weights, sharing: Sharing, split: int) -> bool:
@@ -255,9 +261,9 @@ def _drafts(work: Workload, device: Device, kernel: Kernel, grid: Grid) -> Itera
     splits = (1, 2, 4, 8) if kernel.arch == 90 and kernel.sum != "affine" else (1,)
     settings = [s for s in itertools.product(modes, sharings, splits) if _compatible(grid, *s)]
     for merged in _merges(work):
-        for steps in _depths(work, kernel, grid.run(work, merged)):
-            loaders = _loaders(work, kernel, grid, merged, steps)
-            for loader, setting in itertools.product(loaders, settings):
+        for steps in _depths(work, kernel, grid, merged):
+            loader = _loader(work, kernel, grid, merged, steps)
+            for setting in settings:
                 sizes = (steps, merged, device.multiprocessors)
                 yield Schedule(work, kernel, grid, loader, *setting, *sizes)
 

@@ -25,6 +25,11 @@ class Kernel:
         return row_bytes // (32 * ELEMENT_BYTES[self.x_type])
 
     @property
+    def overlaps(self) -> bool:
+        """Whether registers suffice to dequantize one chunk while the last is multiplied."""
+        return self.blocks * (self.consumers + 1) <= 4
+
+    @property
     def name(self) -> str:
         variant = "" if self.sum == "plain" else f"_{self.sum}"
         tile = f"{64 * self.consumers}x{self.pixels}"
@@ -38,18 +43,18 @@ def _family(
 
 
 # Tiles are (pixels, consumers, blocks).
-_NARROW = ((16, 1, 3), (16, 1, 2), (32, 1, 2), (64, 1, 2))
+_NARROW = ((16, 1, 3), (16, 1, 2), (16, 2, 2), (32, 1, 2), (64, 1, 2))
 _WIDE = ((64, 2, 1), (128, 2, 1), (208, 2, 1), (256, 2, 1))
 _FEW = ((16, 1, 2), (64, 1, 2), (128, 2, 1))
 
 KERNELS = (
-    *_family(90, "s8", (8,), "plain", *_NARROW, *_WIDE, (224, 2, 1)),
-    *_family(90, "bf16", (4, 8), "plain", *_NARROW, *_WIDE),
+    *_family(90, "s8", (8,), "plain", *_NARROW, *_WIDE, (96, 2, 1), (224, 2, 1)),
+    *_family(90, "bf16", (4, 8), "plain", *_NARROW, *_WIDE, (96, 2, 1)),
     *_family(90, "f16", (4, 8), "plain", *_FEW, (256, 2, 1)),
     *_family(90, "f32", (4, 8), "plain", *_FEW),
     *_family(90, "s8", (4,), "plain", *_FEW),
     *_family(90, "u8", (4, 8), "plain", (16, 1, 2), (128, 2, 1)),
-    *_family(90, "s8", (4, 8), "grouped", (16, 1, 3), (128, 2, 1)),
+    *_family(90, "s8", (4, 8), "grouped", (16, 1, 3), (64, 1, 2), (128, 2, 1)),
     *_family(90, "s8 u8", (4, 8), "affine", (64, 2, 1)),
     *_family(80, "s8 bf16 f16", (4, 8), "plain", (16, 1, 2), (128, 2, 1)),
     *_family(80, "f32", (4, 8), "plain", (64, 1, 2)),

@@ -85,6 +85,10 @@ class Workload:
         return tuple(a.output_size(n) for a, n in zip(self.axes, self.sizes, strict=True))
 
     @property
+    def reads_padding(self) -> bool:
+        return any(axis.pad_lo > 0 or axis.pad_hi > 0 for axis in self.axes)
+
+    @property
     def taps(self) -> int:
         return math.prod(axis.taps for axis in self.axes)
 
