@@ -71,11 +71,20 @@ def _encoding(scheme: Scheme, shape: Shape = (), spread: float = 1) -> jq.QParam
     return jq.QParams(data.scales(shape, spread * data.unit_scale(8)), scheme.zero_point or None)
 
 
+def _array(result: jax.Array | jq.QArray) -> jax.Array:
+    """The codes alone, as the peers return; XLA would copy a returned encoding from its argument."""
+    return result.codes if isinstance(result, jq.QArray) else result
+
+
 def _binary(case: Binary, scheme: Scheme) -> Program:
     op = getattr(jq, case.op)
     params = _encoding(scheme, case.scale_shape)
     a, b = (jq.QArray(data.random(case.shape, "int8", seed), params) for seed in (1, 2))
-    return (lambda a, b, out: op(a, b, out=out)), (a, b, _encoding(scheme, case.scale_shape, 2))
+    return (lambda a, b, out: _array(op(a, b, out=out))), (
+        a,
+        b,
+        _encoding(scheme, case.scale_shape, 2),
+    )
 
 
 def _contraction(case: Contraction, scheme: Scheme) -> Program:
@@ -97,7 +106,7 @@ def _contraction(case: Contraction, scheme: Scheme) -> Program:
         op = getattr(ops, case.family)
         if scheme.activations == "dynamic":
             x, out = jq.quantize(x, jq.Dynamic(per="row")), x.dtype
-        return op(x, w, bias, residual=residual, activation="relu", out=out, **geometry)
+        return _array(op(x, w, bias, residual=residual, activation="relu", out=out, **geometry))
 
     return layer, (
         activations(case.input_shape, 1),

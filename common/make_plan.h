@@ -25,6 +25,7 @@ class PlanBuilder {
     memcpy(&plan_.schedule, words, sizeof(Schedule));
     check_settings();
     check_operands();
+    stack_phases();
     read_tables(words + kHeader, count - kHeader);
     count_tiles();
     plan_loader();
@@ -56,7 +57,8 @@ class PlanBuilder {
   void check_operands() const {
     require(p_.x_type == kernel_.x_type && (plan_.rebuilt() ? 8 : p_.weights.bits) == kernel_.bits,
             "the kernel is built for other types");
-    require(plan_.rebuilt() == is_compact(p_.group_in), "only compact weights are rebuilt");
+    require(plan_.rebuilt() == (is_compact(p_.group_in) || plan_.stacked()),
+            "compact and stacked weights are rebuilt, and no others");
     const int merged = s_.span_out / p_.group_out;
     require(merged >= 1 && s_.span_out == merged * p_.group_out &&
                 s_.span_in == merged * p_.group_in && s_.span_in > 0 &&
@@ -85,9 +87,11 @@ class PlanBuilder {
   }
 
   void read_tables(const int32_t* words, size_t count) {
+    const int stacked_taps = plan_.stacked() ? s_.stack * s_.taps : 0;
     const int entries = s_.phases + s_.passes + 2;
     require(s_.phases >= 1 && s_.passes >= 0 && s_.taps >= 0 && entries <= Plan::kMaxEntries &&
-                s_.taps <= Plan::kMaxTaps && count == 4u * entries + 2u * s_.taps,
+                s_.taps + stacked_taps <= Plan::kMaxTaps &&
+                count == 4u * entries + 2u * s_.taps + stacked_taps,
             "the schedule's tables have the wrong size");
     for (int i = 0; i < entries; ++i, words += 4) {
       Entry& entry = plan_.entries[i];
@@ -103,13 +107,34 @@ class PlanBuilder {
               "the schedule's tables are out of order");
       entry.first = words[3];
     }
+    const int weight_taps = least(p_.taps() / s_.fold, Plan::kNoWeight);
     for (int i = 0, pass = 0; i < s_.taps; ++i, words += 2) {
-      require(words[0] >= 0 && words[0] < least(p_.taps() / s_.fold, 1 << 15) && words[1] >= 0 &&
+      require(words[0] >= 0 && (words[0] < weight_taps || plan_.stacked()) && words[1] >= 0 &&
                   words[1] <= s_.rows - kernel_.pixels,
               "tap ", i, " is out of range");
       pass += i == plan_.pass(pass + 1).first;
       plan_.taps[i] = Tap(words[0], words[1], i + 1 == plan_.pass(pass + 1).first);
     }
+    for (int i = 0; i < stacked_taps; ++i) {
+      require(words[i] >= -1 && words[i] < weight_taps, "stacked tap ", i, " is out of range");
+      plan_.taps[s_.taps + i] = Tap(words[i] < 0 ? Plan::kNoWeight : words[i], 0, false);
+    }
+  }
+
+  void stack_phases() {
+    require(s_.stack >= 1 && s_.stack <= Plan::kMaxStack, "too many phases are stacked");
+    if (!plan_.stacked()) return;
+    int phases = 1, pixels = 1;
+    for (int axis = kAxes - 1; axis >= 0; --axis) {
+      const Axis& a = p_.axes[axis];
+      require(a.out % a.input_dilation == 0, "stacked phases must be equally long");
+      for (int i = 0; i < s_.stack; ++i)
+        plan_.stack_pixels[i] += i / phases % a.input_dilation * pixels;
+      phases *= a.input_dilation, pixels *= a.out;
+    }
+    require(phases == s_.stack && s_.phases == 1 && p_.group_out == p_.out_channels && !p_.w_unit &&
+                s_.stack * p_.out_channels <= kConsumerChannels,
+            "these phases cannot be stacked");
   }
 
   void count_tiles() {
@@ -215,13 +240,16 @@ class PlanBuilder {
                            reinterpret_cast<uintptr_t>(e.residual) | p_.out_channels * size |
                            s_.span_out * size | 16;
     plan_.store_unit = like_output && !by_sample ? bits & -bits : 0;
-    plan_.staged_size = plan_.store_unit == 16 ? size : 0;
-    if (plan_.store_unit == 8) plan_.store_unit = 4;
+    plan_.staged_size = plan_.store_unit == 16 && !plan_.stacked() ? size : 0;
+    if (!plan_.staged_size) plan_.store_unit = least(plan_.store_unit, 4);
 
     // A code needs NaN mapped to the zero point, and a stranger's must not spread.
     const bool x_by_sample = p_.x_encoding.scales.sample_stride;
     plan_.watches_nan = is_float(p_.x_type) ? is_code(e.out_type) || plan_.has_strangers()
                                             : is_code(e.out_type) && x_by_sample;
+    // TMA is slow to fill rows with zeros, and stale ones only feed columns that are dropped.
+    const bool may_be_stale = s_.loader == Loader::kTma && !plan_.watches_nan;
+    plan_.box_rows = may_be_stale ? least(s_.rows, plan_.positions) : s_.rows;
     plan_.route = Route::kPasses;
     if (e.activation.kind != ActivationKind::kClamp || x_by_sample) return;
     if (is_code(e.out_type)) plan_.route = Route::kClampedCodes;

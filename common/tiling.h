@@ -72,7 +72,7 @@ struct Schedule {
   Sharing sharing;
   int32_t split, band, max_blocks;
   int32_t steps, rows, x_stages, w_stages, shared_bytes;
-  int32_t span_in, span_out, fold, interleave, run, patches_padding;
+  int32_t span_in, span_out, fold, interleave, run, patches_padding, stack;
   int32_t pitch[kAxes];
   int32_t phases, passes, taps;
 };
@@ -125,7 +125,8 @@ struct RowSource {
 };
 
 struct Plan {
-  static constexpr int kMaxEntries = 200, kMaxTaps = 256;
+  static constexpr int kMaxEntries = 184, kMaxTaps = 256, kMaxStack = 16;
+  static constexpr int kNoWeight = 0x7fff;
 
   Problem problem;
   Schedule schedule;
@@ -150,19 +151,22 @@ struct Plan {
   int32_t staged_size;       // of an output element if that unit is 16 bytes, or else 0
   int32_t watches_nan;
   Route route;
+  int32_t box_rows;                 // that TMA writes in a stage
+  int32_t stack_pixels[kMaxStack];  // from a position's output pixel to that of each stacked phase
   Entry entries[kMaxEntries];
-  Tap taps[kMaxTaps + 1];  // the mainloop looks one ahead
+  Tap taps[kMaxTaps + 1];  // then the weights of stacked phases; the mainloop looks one ahead
 
   JQ_INLINE const Entry& phase(int index) const { return entries[index]; }
   JQ_INLINE const Entry& pass(int index) const { return entries[schedule.phases + 1 + index]; }
   JQ_INLINE int depth() const { return schedule.steps * kStep; }
   JQ_INLINE bool cooperative() const { return schedule.sharing == Sharing::kCooperative; }
   JQ_INLINE bool uses_tma() const { return schedule.loader <= Loader::kIm2col; }
+  JQ_INLINE bool stacked() const { return schedule.stack > 1; }
   JQ_INLINE bool rebuilt() const { return schedule.weight_mode == WeightMode::kRebuilt; }
   JQ_INLINE bool streamed() const { return schedule.weight_mode == WeightMode::kStreamed; }
   // Whether zero weights meet real values that are not the output's own.
   JQ_INLINE bool has_strangers() const {
-    return schedule.span_out > problem.group_out || window_mask;
+    return schedule.span_out > problem.group_out || window_mask || stacked();
   }
 
   // Tiles run down a band of positions, then across phases and channels, then to the next band.
@@ -175,7 +179,8 @@ struct Plan {
     t.phase = phases.take(column);
     const int span = column;
     t.channel_begin = span * schedule.span_out;
-    t.channel_end = least(t.channel_begin + schedule.span_out, problem.out_channels);
+    t.channel_end =
+        least(t.channel_begin + schedule.span_out, problem.out_channels) * schedule.stack;
     t.channel = (rebuilt() ? t.channel_begin : t.channel_begin / kSlab * kSlab) + block * width;
     t.x_channel = span * schedule.span_in;
     return t;
@@ -254,13 +259,27 @@ struct Plan {
     return pass(phase(phase_index).first).origin[kAxes - 1] * problem.in_channels & window_mask;
   }
 
+  // Where phases are stacked, a tile's rows are the output channels once for each phase. Returns
+  // the phase of such a row and leaves its channel.
+  JQ_INLINE int unstack(int& row) const {
+    int phase = row;
+    if (!stacked()) return 0;
+    row = group_out.take(phase);
+    return phase;
+  }
+
   // Where along the run a channel's rebuilt weights start; they are `fold * group_in` long.
   JQ_INLINE int rebuilt_start(const Tile& t, int channel) const {
     return group_out.divide(channel - t.channel_begin) * problem.group_in + window_lead(t.phase);
   }
 
-  JQ_INLINE int rebuilt_element(int tap, int element) const {
-    return taps[tap].weight() * rebuilt_length.value() + element;
+  // The tap of the packed weights, or `kNoWeight` where a stacked phase does not use this one.
+  JQ_INLINE int weight_tap(int tap, int stacked_phase) const {
+    return taps[stacked() ? (1 + stacked_phase) * schedule.taps + tap : tap].weight();
+  }
+
+  JQ_INLINE int rebuilt_element(int weight_tap, int element) const {
+    return weight_tap * schedule.fold * problem.weights.tap_pitch + element;
   }
 };
 

@@ -33,6 +33,8 @@ SHAPES = {
         "conv_transpose", (2, 8, 6, 64), (3, 3, 64, 3),
         {"strides": 2, "convention": "onnx", "padding": 1, "output_padding": 1},
     ),
+    "up_rgb": ("conv_transpose", (2, 9, 13, 96), (4, 4, 96, 3), {"strides": 2}),
+    "up_thin": ("conv_transpose", (2, 70, 8), (7, 8, 16), {"strides": 4}),
     "up_2x2": ("conv_transpose", (2, 9, 8, 96), (2, 2, 96, 64), {"strides": 2}),
     "up_gaps": ("conv_transpose", (2, 40, 32), (2, 32, 32), {"strides": 6, "dilation": 2}),
     "up_depthwise": ("conv_transpose", (2, 6, 7, 32), (4, 4, 1, 32), {"strides": 2, "groups": 32}),

@@ -121,7 +121,7 @@ class TestForced:
         check(make_case(shape, TYPES[types]), arch)
 
     @pytest.mark.parametrize("epilogue", EPILOGUES)
-    @pytest.mark.parametrize("shape", ["dense_odd", "3x3"])
+    @pytest.mark.parametrize("shape", ["dense_odd", "3x3", "up_rgb"])
     def test_epilogues(self, shape, epilogue, arch):
         check(make_case(shape, EPILOGUES[epilogue]), arch)
 

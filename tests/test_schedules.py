@@ -17,6 +17,7 @@ from kernel_cases import SHAPES, varied_schedules
 import jaxquant as jq
 from jaxquant.forcing import forced, workload_of
 from jaxquant.kernels import contraction
+from jaxquant.kernels.schedule import schedules
 from jaxquant.native import H100
 
 ROOT = Path(__file__).parent.parent
@@ -73,6 +74,15 @@ def test_edge_shapes(name):
     check(*integer_call(*SHAPES[name], bits=4 if len(name) % 2 else 8), limit=4)
 
 
+@pytest.mark.parametrize("name", ["up_rgb", "up_thin", "up_3x3", "stem", "gray_1d"])
+def test_every_grid(name):
+    call, expected = integer_call(*SHAPES[name])
+    by_grid = {s.grid: s for s in schedules(workload_of(call), SMALL_DEVICE, 90)}
+    assert any(grid.stacked or grid.interleave for grid in by_grid)
+    for schedule in by_grid.values():
+        np.testing.assert_array_equal(call(emulated(schedule)), expected, err_msg=schedule.name)
+
+
 def test_split_sums():
     call, expected = integer_call("conv", (1, 4, 5, 288), (3, 3, 288, 16), {})
     check(call, expected, H100)
@@ -111,7 +121,7 @@ def test_random_geometry(data):
         (3, 3, "cannot split the sum 3 ways"),
         (7, 8, "out of range"),
         (10, 1024, "bytes of shared memory"),
-        (19, 2, "does not cover the output"),
+        (20, 2, "does not cover the output"),
         (-2, 9, "tap 8 is out of range"),
     ],
 )

@@ -27,7 +27,9 @@ class TileEpilogue {
                  least(tile.channel_end - first, kConsumerChannels)};
     sync();
     const bool fills_channel = first != previous && thread < kConsumerChannels;
-    const int channel = least(first + thread, plan_.problem.out_channels - 1);
+    int channel = first + thread;
+    plan_.unstack(channel);
+    channel = least(channel, plan_.problem.out_channels - 1);
     ChannelInputs inputs = {};
     if (fills_channel) inputs = tables_.fetch_channel<Kernel>(channel);
     tables_.fill_columns<kPixels>(tile, thread, block_.rank());
@@ -85,9 +87,11 @@ class TileEpilogue {
 #pragma unroll
         for (int j = 4; j < kSums; ++j) sums[j - 4] = sums[j];
       }
-      const int row = staging.own_row() + i / 2 % 2, pixel = tables_.pixel(staging.own_column(i));
+      const int row = staging.own_row() + i / 2 % 2;
+      int pixel = tables_.pixel(staging.own_column(i)), channel = channels_.first + row;
       if (row < channels_.begin || row >= channels_.end || pixel < 0) continue;
-      const int channel = channels_.first + row, sample = pixel / sample_pixels;
+      pixel += plan_.stack_pixels[plan_.unstack(channel)];
+      const int sample = pixel / sample_pixels;
       const int64_t index = int64_t{pixel} * p.out_channels + channel;
       double value = Converter<Kernel>::real(sum) * static_cast<double>(tables_.sum_unit<Kernel>());
       if constexpr (is_float(Kernel::kType) && Kernel::kBits == 8) {

@@ -82,10 +82,10 @@ void describe_x(CUtensorMap& map, const Plan& plan) {
                        : row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                          : CU_TENSOR_MAP_SWIZZLE_32B;
   if (plan.schedule.loader == Loader::kIm2col) return encode_grid(map, plan, type, swizzle);
-  encode(
-      map, p.x, type,
-      {{p.in_channels, size, row_bytes / size}, {p.in_pixels(), p.in_channels * size, plan.pixels}},
-      swizzle);
+  encode(map, p.x, type,
+         {{p.in_channels, size, row_bytes / size},
+          {p.in_pixels(), p.in_channels * size, plan.box_rows}},
+         swizzle);
 }
 
 void describe_weights(TensorMaps& maps, const Plan& plan) {

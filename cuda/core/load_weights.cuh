@@ -115,7 +115,7 @@ JQ_DEVICE void load_weights(const Block& block, const TensorMaps& maps) {
   ptx::wait_for_copies();
 }
 
-// Spreads compact weights over the resident stages as 8-bit codes, block-diagonally where the span
+// Spreads the weights over the resident stages as 8-bit codes, block-diagonally where the span
 // merges groups. The consumers do this, since they have to wait for x anyway.
 template <int kThreads>
 JQ_DEVICE void rebuild_weights(const Block& block, int thread) {
@@ -123,13 +123,17 @@ JQ_DEVICE void rebuild_weights(const Block& block, int thread) {
   const Tile& tile = block.first_tile;
   const Walk walk(plan, tile);
   const PackedWeights& weights = plan.problem.weights;
-  const uint32_t row = thread & (plan.width - 1),
-                 channel = least(tile.channel + row, tile.channel_end - 1);
+  // A power of two of threads cover the rows, and the others share each row's elements with them.
+  const int rows = least(tile.channel_end - tile.channel, plan.width),
+            row_shift = 32 - __clz(rows - 1);
+  const uint32_t row = thread & ((1 << row_shift) - 1);
+  int channel = tile.channel + least(row, rows - 1);
+  const int stacked_phase = plan.unstack(channel);
   // Reads of global memory would queue behind those of x, so the slabs go through the staging
   // area if they fit.
   const int first_slab = tile.channel / kSlab;
   const int slabs =
-      ceil_div(least(tile.channel + plan.width, tile.channel_end), kSlab) - first_slab;
+      ceil_div(least(tile.channel + rows, plan.problem.out_channels), kSlab) - first_slab;
   const uint8_t* source = weights.data + first_slab * weights.slab_bytes;
   if (slabs * weights.slab_bytes <= plan.shared.tables - plan.shared.staging) {
     const uint32_t copy = block.base + plan.shared.staging;
@@ -154,23 +158,24 @@ JQ_DEVICE void rebuild_weights(const Block& block, int thread) {
   ptx::wait_for_copies();
   ptx::named_sync(kRebuildBarrier, kThreads);
 
-  const int count = tile.channel + row < tile.channel_end ? taps * plan.rebuilt_length.value() : 0;
+  const int count = row < rows ? taps * plan.rebuilt_length.value() : 0;
   const int start = plan.rebuilt_start(tile, channel), depth_shift = __ffs(plan.depth()) - 1;
-  const int stride = plan.width == kConsumerChannels ? kThreads / kConsumerChannels : 2;
+  const int stride = kThreads >> row_shift;
   const uint32_t own = block.base + row / kSlab * plan.shared.slab_bytes + channel_bit(row) / 8;
   const auto spread = [&](auto bits) {
     // In batches, so that the loads of a batch are in flight together.
     constexpr int kBatch = 5;
 #pragma unroll 1
-    for (int first = plan.width == kConsumerChannels ? thread / kConsumerChannels : thread / 128;
-         first < count; first += kBatch * stride) {
+    for (int first = thread >> row_shift; first < count; first += kBatch * stride) {
       uint32_t bytes[kBatch], from[kBatch], to[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         int tap = least(first + i * stride, count - 1);
         const int element = plan.rebuilt_length.take(tap), k = start + element;
-        from[i] = depth_bit<uint32_t>(bits, plan.rebuilt_element(walk.first_tap + tap, element));
-        bytes[i] = ptx::load_generic_byte(codes + from[i] / 8);
+        const int weight_tap = plan.weight_tap(walk.first_tap + tap, stacked_phase);
+        const bool exists = weight_tap != Plan::kNoWeight;
+        from[i] = exists ? depth_bit<uint32_t>(bits, plan.rebuilt_element(weight_tap, element)) : 0;
+        bytes[i] = ptx::load_generic_byte(codes + from[i] / 8) * exists;
         to[i] = own + ((k >> depth_shift) * taps + tap) * plan.shared.w_stage_bytes +
                 depth_bit<uint32_t>(8, k & (plan.depth() - 1)) / 8;
       }

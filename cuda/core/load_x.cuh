@@ -25,7 +25,7 @@ JQ_DEVICE void copy_boxes(const Block& block, const void* map) {
         plan.schedule.patches_padding ? block.landed_barrier(ring) : ring.full();
     const int channel = tile.x_channel + walk.run_block * plan.depth();
     ring.wait_until_empty();
-    ptx::barrier_expect(landed, plan.schedule.rows * plan.depth() * kSize);
+    ptx::barrier_expect(landed, plan.box_rows * plan.depth() * kSize);
     copy(block.x_stage(ring), channel, landed);
     if (Kernel::kSteps * kSize > 4 && plan.shared.planes > 1) {
       copy(block.x_stage(ring) + plan.shared.plane_bytes, channel + 128 / kSize, landed);

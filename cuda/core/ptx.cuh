@@ -40,12 +40,21 @@ JQ_DEVICE void store_byte(uint32_t address, uint32_t byte) {
   asm volatile("st.shared.u8 [%0], %1;" ::"r"(address), "r"(byte) : "memory");
 }
 
-template <bool kInwards, typename Unit>
-JQ_DEVICE void move(uint32_t address, Unit* global) {
+template <typename Unit>
+JQ_DEVICE Unit load(uint32_t address) {
   if constexpr (sizeof(Unit) == 1) {
-    kInwards ? store_byte(address, *global) : void(*global = load_byte(address));
+    return load_byte(address);
   } else {
-    kInwards ? shared<Unit>(address) = *global : * global = shared<Unit>(address);
+    return shared<Unit>(address);
+  }
+}
+
+template <typename Unit>
+JQ_DEVICE void store(uint32_t address, Unit value) {
+  if constexpr (sizeof(Unit) == 1) {
+    store_byte(address, value);
+  } else {
+    shared<Unit>(address) = value;
   }
 }
 

@@ -107,16 +107,34 @@ class Staging {
     const int shift = 32 - __clz((end - begin - 1) >> (__ffs(unit) - 1));
     const int byte = begin + (thread_ & ((1 << shift) - 1)) * unit;
     const uint32_t pixel_bytes = plan_.problem.out_channels * size;
-    global += int64_t{channels.first} * size + byte;
+    if (byte >= end) return;
+    int channel = channels.first + (byte >> size / 2);
+    const int64_t later_pixels = plan_.stack_pixels[plan_.unstack(channel)];
+    global += later_pixels * pixel_bytes + channel * size;
     const auto move_all = [&](auto zero) {
       using Unit = decltype(zero);
-#pragma unroll 2
-      for (int column = byte < end ? thread_ >> shift : kPixels; column < kPixels;
-           column += kWarpgroup >> shift) {
-        const int pixel = tables_.pixel(column);
-        auto* far =
-            reinterpret_cast<Unit*>(global + uint64_t{pixel_bytes} * static_cast<uint32_t>(pixel));
-        if (pixel >= 0) ptx::move<kResidual>(address(column, byte, size), far);
+      constexpr int kBatch = 4;
+      const int stride = kWarpgroup >> shift;
+#pragma unroll 1
+      for (int first = thread_ >> shift; first < kPixels; first += kBatch * stride) {
+        int pixels[kBatch];
+        uint32_t slots[kBatch];
+        Unit data[kBatch];
+        const auto far = [&](int i) {
+          return reinterpret_cast<Unit*>(global +
+                                         uint64_t{pixel_bytes} * static_cast<uint32_t>(pixels[i]));
+        };
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          const int column = first + i * stride < kPixels ? first + i * stride : first;
+          pixels[i] = tables_.pixel(column), slots[i] = address(column, byte, size);
+          data[i] = !kResidual ? ptx::load<Unit>(slots[i]) : pixels[i] >= 0 ? *far(i) : zero;
+        }
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          if (kResidual) ptx::store(slots[i], data[i]);
+          if (!kResidual && pixels[i] >= 0) *far(i) = data[i];
+        }
       }
     };
     unit == 1 ? move_all(uint8_t{}) : unit == 2 ? move_all(uint16_t{}) : move_all(uint32_t{});

@@ -131,7 +131,8 @@ def microseconds(s: Schedule, c: Constants = FITTED) -> float:
         pace = slowest(shared_limits, (mainloop + epilogue) / 2) * (1 + c.crowding / 3)
     busy = mainloop + epilogue + (rounds - 1) * pace + (not streamed) * chunks * c.settle_chunk
     if s.weights == Weights.REBUILT:
-        elements = max(s.grid.tap_counts) * s.grid.fold * work.group_in * s.width / kernel.consumers
+        rows = min(s.width, s.merged * work.group_out * (len(s.grid.stacked) or 1))
+        elements = max(s.grid.tap_counts) * s.grid.fold * work.group_in * rows / kernel.consumers
         busy += elements * c.rebuild_element * together
     cycles = c.launch + slowest(busy, work.memory_bytes / c.memory_bytes_per_cycle)
     return cycles / _CYCLES_PER_US

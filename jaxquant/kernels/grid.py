@@ -11,7 +11,8 @@ from jaxquant.kernels.workload import Workload
 from jaxquant.problem import Axis
 
 # The room for these tables in a kernel's parameters; see `Plan` in common/tiling.h.
-MAX_ENTRIES, MAX_TAPS, _MAX_ORIGIN = 200, 256, 2**15 - 1
+MAX_ENTRIES, MAX_TAPS, _MAX_ORIGIN = 184, 256, 2**15 - 1
+_MAX_STACK = 16
 
 
 class Tap(NamedTuple):
@@ -39,6 +40,8 @@ class Grid:
     phases: tuple[Phase, ...]
     fold: int  # taps of the last axis that are summed as if they were channels
     interleave: int  # phases that the last axis is cut into for the window loader, or else 0
+    # For phases that are stacked as if they were channels: the weight under each tap, or -1.
+    stacked: tuple[tuple[int, ...], ...] = ()
 
     @functools.cached_property
     def passes(self) -> tuple[Pass, ...]:
@@ -92,17 +95,25 @@ class Grid:
             origins = [*(entry.origin for entry in entries), (0, 0, 0)]
             for origin, start in zip(origins, starts, strict=True):
                 words += (*origin, start)
-        return words + [n for one in self.passes for tap in one.taps for n in (tap.weight, tap.row)]
+        words += (n for one in self.passes for tap in one.taps for n in (tap.weight, tap.row))
+        return words + [weight for phase in self.stacked for weight in phase]
+
+
+def _weights_by_offset(axis: Axis, phase: int) -> dict[int, int]:
+    """The taps of a phase, by where in the input they lie for its first output."""
+    found = {}
+    for tap in range(axis.taps):
+        offset, gap = divmod(phase + tap * axis.dilation - axis.pad_lo, axis.input_dilation)
+        if not gap:
+            found[offset] = axis.taps - 1 - tap if axis.flip else tap
+    return found
 
 
 def _axis_phase(axis: Axis, phase: int, halo: bool) -> Phase:
     """Taps whose inputs lie a whole number of strides apart can share a pass."""
     classes = defaultdict(list)
-    for tap in range(axis.taps):
-        offset, gap = divmod(phase + tap * axis.dilation - axis.pad_lo, axis.input_dilation)
-        if not gap:
-            weight = axis.taps - 1 - tap if axis.flip else tap
-            classes[offset % axis.stride if halo else tap].append((offset, weight))
+    for offset, weight in _weights_by_offset(axis, phase).items():
+        classes[offset % axis.stride if halo else offset].append((offset, weight))
     passes = (
         Pass((taps[0][0],), tuple(Tap((at - taps[0][0]) // axis.stride, w) for at, w in taps))
         for taps in classes.values()
@@ -168,6 +179,49 @@ def make_grid(work: Workload, halo_axes: int, folded: bool, interleave: int) -> 
     return grid if _fits(grid, work) else None
 
 
+def make_stacked_grid(work: Workload, halo_axes: int) -> Grid | None:
+    """A transposed convolution as an ordinary one whose output channels are those of all phases.
+
+    That fills the tensor cores' rows where there are few output channels, as for an image.
+    """
+    count = math.prod(axis.input_dilation for axis in work.axes)
+    even = all(n % a.input_dilation == 0 for a, n in zip(work.axes, work.out_sizes, strict=True))
+    is_plain = work.groups == 1 and not work.scale_arrays and work.taps <= MAX_TAPS
+    if not (1 < count <= min(_MAX_STACK, 64 // work.group_out) and even and is_plain):
+        return None
+    phases = [[_weights_by_offset(a, p) for p in range(a.input_dilation)] for a in work.axes]
+    spans = [range(min(at), max(at) + 1) for at in (set().union(*along) for along in phases)]
+    axes = (
+        Axis(
+            len(span),
+            a.stride,
+            1,
+            1,
+            -span[0],
+            (out // a.input_dilation - 1) * a.stride + span[-1] + 1 - size,
+        )
+        for a, span, size, out in zip(work.axes, spans, work.sizes, work.out_sizes, strict=True)
+    )
+    grid = make_grid(replace(work, axes=tuple(axes)), halo_axes, folded=False, interleave=0)
+    if grid is None or (count + 1) * sum(grid.tap_counts) > MAX_TAPS:
+        return None
+    offsets = list(itertools.product(*spans))
+
+    def weight(phase: tuple[dict[int, int], ...], tap: Tap) -> int:
+        index = 0
+        for axis, weights, offset in zip(work.axes, phase, offsets[tap.weight], strict=True):
+            if offset not in weights:
+                return -1
+            index = index * axis.taps + weights[offset]
+        return index
+
+    taps = [tap for one in grid.passes for tap in one.taps]
+    stacked = tuple(
+        tuple(weight(phase, tap) for tap in taps) for phase in itertools.product(*phases)
+    )
+    return replace(grid, stacked=stacked)
+
+
 def _fits(grid: Grid, work: Workload) -> bool:
     """Whether the tables, and every index that a kernel derives from them, fit their types."""
     steps = [axis.stride * axis.input_dilation for axis in work.axes]
@@ -198,5 +252,6 @@ def _folds(work: Workload) -> list[tuple[bool, int]]:
 
 def grids(work: Workload) -> list[Grid]:
     halos = range(len(work.axes) + 1)
-    made = (make_grid(work, halo, *fold) for fold in _folds(work) for halo in halos)
+    made = [make_grid(work, halo, *fold) for fold in _folds(work) for halo in halos]
+    made += [make_stacked_grid(work, halo) for halo in halos]
     return [grid for grid in dict.fromkeys(made) if grid is not None]

@@ -149,7 +149,13 @@ class Schedule:
             *(self.steps, self.rows, self.x_stages, self.w_stages),
             self.shared_bytes(self.x_stages, self.w_stages),
             *(self.merged * work.group_in, self.merged * work.group_out, grid.fold),
-            *(grid.interleave or 1, self.run, self.patches_padding, *grid.pitch),
+            *(
+                grid.interleave or 1,
+                self.run,
+                self.patches_padding,
+                len(grid.stacked) or 1,
+                *grid.pitch,
+            ),
             *(len(grid.phases), len(grid.passes), sum(grid.tap_counts), *grid.words()),
         )
 
@@ -159,6 +165,7 @@ class Schedule:
             self.loader.name.lower(): True,
             "halo": self.grid.halo > 0,
             "folded": self.grid.fold > 1,
+            "stacked": bool(self.grid.stacked),
             self.weights.name.lower(): self.weights != Weights.STREAMED,
             self.sharing.name.lower(): not self.cooperative,
             f"split{self.split}": self.split > 1,
@@ -202,7 +209,7 @@ def _with_stages(schedule: Schedule, device: Device) -> Schedule | None:
     return replace(schedule, occupancy=occupancy, x_stages=x_stages, w_stages=w_stages)
 
 
-def kernels_for(work: Workload, arch: int) -> list[Kernel]:
+def kernels_for(work: Workload, arch: int, rebuilt: bool = False) -> list[Kernel]:
     """The kernels of the cheapest kind of sum that is exact for the operands."""
     if not work.is_integer:
         sums = ["plain"]
@@ -210,7 +217,7 @@ def kernels_for(work: Workload, arch: int) -> list[Kernel]:
         sums = ["affine"]
     else:
         sums = ["grouped" if work.scale_arrays else "plain", "affine"]
-    types = (arch, work.x_type, 8 if work.is_compact else work.bits)
+    types = (arch, work.x_type, 8 if rebuilt else work.bits)
     matching = [k for k in KERNELS if (k.arch, k.x_type, k.bits) == types]
     return next(filter(None, ([k for k in matching if k.sum == kind] for kind in sums)), [])
 
@@ -255,8 +262,12 @@ def _compatible(grid: Grid, weights: Weights, sharing: Sharing, split: int) -> b
     return sharing == Sharing.COOPERATIVE or (sharing == Sharing.IN_TURN and split == 1 and alike)
 
 
+def _is_rebuilt(work: Workload, grid: Grid) -> bool:
+    return work.is_compact or bool(grid.stacked)
+
+
 def _drafts(work: Workload, device: Device, kernel: Kernel, grid: Grid) -> Iterator[Schedule]:
-    modes = [Weights.REBUILT] if work.is_compact else [Weights.STREAMED, Weights.RESIDENT]
+    modes = [Weights.REBUILT] if _is_rebuilt(work, grid) else [Weights.STREAMED, Weights.RESIDENT]
     sharings = list(Sharing) if kernel.consumers == 2 else [Sharing.COOPERATIVE]
     splits = (1, 2, 4, 8) if kernel.arch == 90 and kernel.sum != "affine" else (1,)
     settings = [s for s in itertools.product(modes, sharings, splits) if _compatible(grid, *s)]
@@ -278,7 +289,8 @@ def _is_worth_trying(draft: Schedule) -> bool:
 
 
 def schedules(work: Workload, device: Device, arch: int) -> Iterator[Schedule]:
-    for kernel, grid in itertools.product(kernels_for(work, arch), grids(work)):
-        for draft in filter(_is_worth_trying, _drafts(work, device, kernel, grid)):
-            if schedule := _with_stages(draft, device):
-                yield schedule
+    for grid in grids(work):
+        for kernel in kernels_for(work, arch, _is_rebuilt(work, grid)):
+            for draft in filter(_is_worth_trying, _drafts(work, device, kernel, grid)):
+                if schedule := _with_stages(draft, device):
+                    yield schedule

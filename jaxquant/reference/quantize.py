@@ -32,7 +32,8 @@ def dynamic_params(
     else:
         below, above = greatest(-x), greatest(x)
         span = above + below
-        halved = epilogue.divide(above / 2 + below / 2, 127.5)
+        # The barrier keeps XLA from factoring out the halves, which would overflow again.
+        halved = epilogue.divide(jax.lax.optimization_barrier(above / 2) + below / 2, 127.5)
         scale = jnp.where(jnp.isinf(span), halved, epilogue.divide(span, 255))
     # XLA reads a subnormal scale as zero.
     scale = jnp.where(span == 0, 1, jnp.maximum(scale, _FLOAT32.tiny))

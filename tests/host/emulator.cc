@@ -36,9 +36,11 @@ int weight_code(const Plan& plan, const Tile& tile, int channel, int tap, int k)
   const PackedWeights& weights = plan.problem.weights;
   if (!plan.rebuilt())
     return weights.code(channel, plan.taps[tap].weight() * weights.tap_pitch + k);
+  const int weight_tap = plan.weight_tap(tap, plan.unstack(channel));
+  if (weight_tap == Plan::kNoWeight) return 0;
   const int element = k - plan.rebuilt_start(tile, channel);
   const bool on_diagonal = element >= 0 && element < plan.rebuilt_length.value();
-  return on_diagonal ? weights.code(channel, plan.rebuilt_element(tap, element)) : 0;
+  return on_diagonal ? weights.code(channel, plan.rebuilt_element(weight_tap, element)) : 0;
 }
 
 int sum(const Plan& plan, const Tile& tile, int position, int channel) {
@@ -83,7 +85,9 @@ ffi::Error emulate(ffi::RemainingArgs args, ffi::Result<ffi::AnyBuffer> out,
       for (int position = tile.position; position < tile.position + plan.pixels; ++position) {
         const int pixel = plan.output_pixel(plan.point(position), plan.phase(tile.phase));
         for (int c = most(tile.channel, tile.channel_begin); pixel >= 0 && c < end; ++c) {
-          const int64_t element = int64_t{pixel} * p.out_channels + c;
+          int channel = c;
+          const int64_t later = plan.stack_pixels[plan.unstack(channel)];
+          const int64_t element = (pixel + later) * p.out_channels + channel;
           ++writes.at(element);
           out->typed_data<int32_t>()[element] = sum(plan, tile, position, c);
         }
