@@ -49,9 +49,9 @@ def lowered(fn, *args, platform):
 
 
 def operations(text):
-    """All that is not free: a reshape is a bitcast, and constants live in the program."""
+    """All that is not free: reshapes are bitcasts, constants are data, and barriers vanish."""
     found = re.findall(r"stablehlo\.(\w+)", text)
-    return [name for name in found if name not in ("reshape", "constant")]
+    return [name for name in found if name not in ("reshape", "constant", "optimization_barrier")]
 
 
 @needs_cuda_module
@@ -59,6 +59,13 @@ def operations(text):
 def test_an_op_is_one_custom_call_on_cuda(name):
     case = USUAL[name]
     assert operations(lowered(case.call, case.args, platform="cuda")) == ["custom_call"]
+
+
+@needs_cuda_module
+def test_the_input_and_the_result_are_fenced_but_not_the_weights():
+    text = lowered(SMALL.call, SMALL.args, platform="cuda")
+    fenced = re.findall(r"optimization_barrier %\w+ : tensor<(\w+)>", text)
+    assert fenced == ["2x32xf32", "2x16xf32"]
 
 
 @needs_cuda_module
@@ -72,10 +79,12 @@ def test_python_scalars_add_no_kernel():
 
 
 def test_a_zero_point_of_zero_is_not_passed_on():
+    w = SMALL.args["w"]
+
     def operand_names(zero_point, as_argument):
         x = jq.QArray(np.zeros((4, 32), I8), jq.QParams(0.1, zero_point))
         args = (x,) if as_argument else ()
-        return str(jax.make_jaxpr(lambda x=x: jq.dense(x, SMALL.args["w"]))(*args))
+        return str(jax.make_jaxpr(lambda x=x: jq.dense(x, w))(*args))
 
     assert "x_zero" not in operand_names(0, as_argument=False)
     assert "x_zero" not in operand_names(None, as_argument=True)

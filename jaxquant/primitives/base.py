@@ -10,6 +10,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import NamedSharding
 
+from jaxquant.native import Device
 from jaxquant.primitives import selection, sharding
 
 
@@ -71,7 +72,13 @@ class QuantizedPrimitive(Primitive):
         self, platform: str, ctx: Any, *values: Any, implementation: Any, **params: Any
     ) -> Any:
         device = selection.device_for(platform, implementation)
-        local = functools.partial(self.evaluate, device, **params)
+
+        def local(splits: sharding.Splits, *operands: jax.Array) -> list[jax.Array]:
+            # Otherwise `x.at[:n].set(op(x[:n]))` has the kernel overwrite x while it reads it.
+            return [
+                in_own_buffer(device, y) for y in self.evaluate(device, splits, *operands, **params)
+            ]
+
         factors = self.factors(*ctx.avals_in, **params)
         mesh = ctx.avals_out[0].sharding.mesh
         if mesh.explicit_axes and not mesh.auto_axes:
@@ -81,6 +88,16 @@ class QuantizedPrimitive(Primitive):
         else:
             fn = functools.partial(local, {})
         return mlir.lower_fun(fn)(ctx, *values)
+
+
+def in_own_buffer(device: Device | None, array: jax.Array) -> jax.Array:
+    """Keeps XLA:GPU from handing a kernel this operand or result as a view into a larger array.
+
+    XLA fuses slices and slice updates into custom calls, which lets `scan` read stacked weights in
+    place. It checks neither that a view's start is aligned nor that a result overlaps no operand.
+    """
+    on_cuda = device is not None and device.platform == "cuda"
+    return jax.lax.optimization_barrier(array) if on_cuda else array
 
 
 @jax.jit(static_argnums=(0, 1))

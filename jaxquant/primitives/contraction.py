@@ -16,7 +16,7 @@ from jaxquant.batches import batch_shape, core_rank, over_batches, present, resu
 from jaxquant.kernels import contraction as kernels
 from jaxquant.native import Device
 from jaxquant.primitives import explain, sharding
-from jaxquant.primitives.base import QuantizedPrimitive
+from jaxquant.primitives.base import QuantizedPrimitive, in_own_buffer
 from jaxquant.problem import Contraction, Operands
 from jaxquant.reference import contraction as reference
 from jaxquant.weight_format import Format
@@ -94,7 +94,11 @@ def _launch(device: Device | None, problem: Contraction, o: Operands[jax.Array])
     weights = f"int{problem.bits}[{','.join(map(str, shape))}]"
     summary = f"{explain.describe(o.x)}, {weights} -> {problem.out_dtype}"
     explain.record(op_name(problem), summary, choice)
-    return reference.contract(problem, o) if choice is None else kernels.call(choice, problem, o)
+    if choice is None:
+        return reference.contract(problem, o)
+    if not choice.extra_channels:  # the choice takes x to start at an aligned address
+        o = o._replace(x=in_own_buffer(device, o.x))
+    return kernels.call(choice, problem, o)
 
 
 def _row_parallel(
