@@ -23,20 +23,25 @@ from benchmarks import cases, jobs, schemes, shapes
 from jaxquant import native
 from jaxquant.forcing import forced, workload_of
 from jaxquant.kernels import cost
-from jaxquant.kernels.contraction import as_choice
-from jaxquant.kernels.schedule import Schedule, schedules
+from jaxquant.kernels.contraction import as_choice, candidates
+from jaxquant.kernels.schedule import Schedule
+from jaxquant.kernels.skinny import Skinny
 from jaxquant.kernels.workload import Workload
 from jaxquant.problem import Axis
 
+Measured = dict[str, list[tuple[Schedule | Skinny, float]]]
 
-def label(schedule: Schedule) -> str:
+
+def label(schedule: Schedule | Skinny) -> str:
     s = schedule
+    if isinstance(s, Skinny):
+        return f"{s.name} stages={s.stages}"
     return f"{s.name} halo={s.grid.halo} pitch={s.grid.pitch} steps={s.steps} merged={s.merged}"
 
 
-def sample(work: Workload, best: int, arch: int) -> list[Schedule]:
+def sample(work: Workload, best: int, arch: int) -> list[Schedule | Skinny]:
     """The model's favourites, each kernel's best, and a few from further down."""
-    ranked = sorted(schedules(work, native.device_for("cuda"), arch), key=cost.microseconds)
+    ranked = sorted(candidates(work, native.device_for("cuda"), arch), key=cost.microseconds)
     near = [s for s in ranked if cost.microseconds(s) < 2 * cost.microseconds(ranked[0])]
     chosen = ranked[: best // 2] + list({s.kernel: s for s in reversed(near)}.values())
     chosen += random.Random(0).sample(near, len(near))
@@ -73,7 +78,7 @@ def sweep(args: argparse.Namespace) -> None:
                 print(json.dumps(row), file=out)
 
 
-def read_sweeps(paths: list[str]) -> dict[str, list[tuple[Schedule, float]]]:
+def read_sweeps(paths: list[str]) -> Measured:
     """For each case and scheme, its schedules with their times. Later files override earlier."""
     times: dict[tuple[str, Workload, int], dict[str, float]] = defaultdict(dict)
     for path in paths:
@@ -85,12 +90,12 @@ def read_sweeps(paths: list[str]) -> dict[str, list[tuple[Schedule, float]]]:
                 key = f"{row['case']} {row['scheme']}", work, row["arch"]
                 times[key][row["schedule"]] = row["us"]
     return {
-        name: [(s, us[label(s)]) for s in schedules(work, native.H100, arch) if label(s) in us]
+        name: [(s, us[label(s)]) for s in candidates(work, native.H100, arch) if label(s) in us]
         for (name, work, arch), us in times.items()
     }
 
 
-def regret(measured: dict[str, list[tuple[Schedule, float]]], c: cost.Constants) -> float:
+def regret(measured: Measured, c: cost.Constants) -> float:
     """The time of the model's choice over that of the fastest schedule, in geometric mean."""
     return statistics.geometric_mean(
         min(timed, key=lambda pair: cost.microseconds(pair[0], c))[1] / min(t for _, t in timed)
@@ -98,10 +103,9 @@ def regret(measured: dict[str, list[tuple[Schedule, float]]], c: cost.Constants)
     )
 
 
-def fit(args: argparse.Namespace) -> None:
+def fit(measured: Measured) -> cost.Constants:
     from scipy.optimize import least_squares
 
-    measured = read_sweeps(args.sweeps)
     start = np.log(cost.FITTED)
 
     def residuals(logs: np.ndarray) -> np.ndarray:
@@ -116,7 +120,12 @@ def fit(args: argparse.Namespace) -> None:
         return np.concatenate(errors)
 
     logs = least_squares(residuals, start, loss="soft_l1", f_scale=0.05, max_nfev=20).x
-    fitted = cost.Constants(*(float(f"{math.exp(value):.3g}") for value in logs))
+    return cost.Constants(*(float(f"{math.exp(value):.3g}") for value in logs))
+
+
+def print_fit(args: argparse.Namespace) -> None:
+    measured = read_sweeps(args.sweeps)
+    fitted = fit(measured)
     print(
         f"chosen / fastest: {regret(measured, cost.FITTED):.3f} -> {regret(measured, fitted):.3f}"
     )
@@ -135,7 +144,7 @@ def main() -> None:
     sweeping.add_argument("--best", type=int, default=24, help="schedules to time for each case")
     sweeping.add_argument("--repeats", type=int, default=3)
     sweeping.add_argument("--arch", type=int, choices=(80, 90), default=90)
-    fitting.set_defaults(run=fit)
+    fitting.set_defaults(run=print_fit)
     fitting.add_argument("sweeps", nargs="+")
     args = parser.parse_args()
     args.run(args)

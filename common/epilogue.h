@@ -69,8 +69,11 @@ struct Parameter {
   const T* data;
   int32_t sample_stride, channel_stride;
 
+  JQ_INLINE int64_t index(int64_t sample, int channel) const {
+    return sample * sample_stride + channel * channel_stride;
+  }
   JQ_INLINE T at(int64_t sample, int channel, T absent) const {
-    return data ? data[sample * sample_stride + channel * channel_stride] : absent;
+    return data ? data[index(sample, channel)] : absent;
   }
 };
 
@@ -82,6 +85,10 @@ struct Encoding {
   JQ_INLINE int zero(int64_t sample, int channel) const { return zeros.at(sample, channel, 0); }
 };
 
+struct BiasHalves {
+  uint32_t low, high;  // a 16-bit bias has only the high one
+};
+
 struct Epilogue {
   const void* bias;
   const void* residual;
@@ -91,7 +98,17 @@ struct Epilogue {
   int32_t code_lo, code_hi;
   Activation activation;
 
-  JQ_INLINE float bias_at(int channel) const { return bias ? load(bias, bias_type, channel) : 0.f; }
+  // In two steps and without branches, so that a kernel can work while the loads are under way.
+  JQ_INLINE BiasHalves fetch_bias(int channel) const {
+    const bool wide = bias_type == DType::kF32;
+    const uint16_t* halves = static_cast<const uint16_t*>(bias);
+    const uint32_t first = static_cast<uint32_t>(channel) << wide;
+    return {bias && wide ? halves[first] : 0u, bias ? halves[first + wide] : 0u};
+  }
+  JQ_INLINE float bias_value(const BiasHalves& b) const {
+    return bias_type == DType::kF16 ? from_f16(b.high) : bit_cast<float>(b.high << 16 | b.low);
+  }
+  JQ_INLINE float bias_at(int channel) const { return bias_value(fetch_bias(channel)); }
 
   // The output's bits, given the sum in real units with the bias added.
   JQ_INLINE uint32_t finish(float value, int64_t sample, int channel, int64_t index) const {

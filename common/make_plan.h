@@ -3,7 +3,7 @@
 
 #include <numeric>
 
-#include "common/require.h"
+#include "common/read_grid.h"
 #include "common/tiling.h"
 
 namespace jq {
@@ -25,8 +25,9 @@ class PlanBuilder {
     memcpy(&plan_.schedule, words, sizeof(Schedule));
     check_settings();
     check_operands();
+    read_grid(plan_, words + kHeader, count - kHeader,
+              {s_.rows, s_.rows - kernel_.pixels, s_.fold, s_.interleave, s_.stack});
     stack_phases();
-    read_tables(words + kHeader, count - kHeader);
     count_tiles();
     plan_loader();
     check_sharing();
@@ -50,6 +51,7 @@ class PlanBuilder {
         s_.split == 1 || ((s_.split == 2 || s_.split == 4 || s_.split == 8) && kernel_.arch >= 90 &&
                           kernel_.sum != Sum::kAffine && plan_.streamed() && plan_.cooperative()),
         "this schedule cannot split the sum ", s_.split, " ways");
+    require(s_.stack >= 1 && s_.stack <= Plan::kMaxStack, "too many phases are stacked");
     require(plan_.cooperative() || kernel_.consumers == 2, "it takes two warpgroups to alternate");
     require(plan_.streamed() || s_.band == 1, "resident weights take bands of one tile");
   }
@@ -83,46 +85,9 @@ class PlanBuilder {
     require(!windows || (plan_.depth() * size <= 128 && !p_.x_encoding.zeros.sample_stride),
             "a window is one plane, with one zero point");
     require(reinterpret_cast<uintptr_t>(p_.weights.data) % 16 == 0, "the weights are misaligned");
-    require(p_.in_pixels() <= INT32_MAX && p_.out_pixels() <= INT32_MAX, "too many pixels");
-  }
-
-  void read_tables(const int32_t* words, size_t count) {
-    const int stacked_taps = plan_.stacked() ? s_.stack * s_.taps : 0;
-    const int entries = s_.phases + s_.passes + 2;
-    require(s_.phases >= 1 && s_.passes >= 0 && s_.taps >= 0 && entries <= Plan::kMaxEntries &&
-                s_.taps + stacked_taps <= Plan::kMaxTaps &&
-                count == 4u * entries + 2u * s_.taps + stacked_taps,
-            "the schedule's tables have the wrong size");
-    for (int i = 0; i < entries; ++i, words += 4) {
-      Entry& entry = plan_.entries[i];
-      const bool is_phase = i <= s_.phases, starts_list = i == 0 || i == s_.phases + 1;
-      for (int axis = 0; axis < kAxes; ++axis) {
-        entry.origin[axis] = static_cast<int16_t>(words[axis]);
-        require(entry.origin[axis] == words[axis] && (!is_phase || words[axis] >= 0),
-                "an origin of ", words[axis], " is out of range");
-      }
-      // A phase may have no passes, but a pass has a tap.
-      const int lowest = starts_list ? 0 : plan_.entries[i - 1].first + !is_phase;
-      require(words[3] >= lowest && words[3] <= (is_phase ? s_.passes : s_.taps),
-              "the schedule's tables are out of order");
-      entry.first = words[3];
-    }
-    const int weight_taps = least(p_.taps() / s_.fold, Plan::kNoWeight);
-    for (int i = 0, pass = 0; i < s_.taps; ++i, words += 2) {
-      require(words[0] >= 0 && (words[0] < weight_taps || plan_.stacked()) && words[1] >= 0 &&
-                  words[1] <= s_.rows - kernel_.pixels,
-              "tap ", i, " is out of range");
-      pass += i == plan_.pass(pass + 1).first;
-      plan_.taps[i] = Tap(words[0], words[1], i + 1 == plan_.pass(pass + 1).first);
-    }
-    for (int i = 0; i < stacked_taps; ++i) {
-      require(words[i] >= -1 && words[i] < weight_taps, "stacked tap ", i, " is out of range");
-      plan_.taps[s_.taps + i] = Tap(words[i] < 0 ? Plan::kNoWeight : words[i], 0, false);
-    }
   }
 
   void stack_phases() {
-    require(s_.stack >= 1 && s_.stack <= Plan::kMaxStack, "too many phases are stacked");
     if (!plan_.stacked()) return;
     int phases = 1, pixels = 1;
     for (int axis = kAxes - 1; axis >= 0; --axis) {
@@ -132,7 +97,7 @@ class PlanBuilder {
         plan_.stack_pixels[i] += i / phases % a.input_dilation * pixels;
       phases *= a.input_dilation, pixels *= a.out;
     }
-    require(phases == s_.stack && s_.phases == 1 && p_.group_out == p_.out_channels && !p_.w_unit &&
+    require(phases == s_.stack && plan_.phase_count == 1 && p_.group_out == p_.out_channels && !p_.w_unit &&
                 s_.stack * p_.out_channels <= kConsumerChannels,
             "these phases cannot be stacked");
   }
@@ -141,40 +106,26 @@ class PlanBuilder {
     plan_.pixels = kernel_.pixels;
     plan_.width = kConsumerChannels * (plan_.cooperative() ? kernel_.consumers : 1);
     plan_.window_mask = s_.loader == Loader::kWindow ? 16 / size_of(p_.x_type) - 1 : 0;
-    for (int phase = 0; phase < s_.phases; ++phase) {
+    for (int phase = 0; phase < plan_.phase_count; ++phase) {
       const int needed = s_.span_in * s_.fold + plan_.window_lead(phase);
       require(plan_.window_mask ? s_.run >= needed : s_.run == needed,
               "the run has the wrong length");
     }
     plan_.run_blocks = ceil_div(s_.run, plan_.depth());
     plan_.split_shift = __builtin_ctz(s_.split);
-    plan_.in_order = true;
-    int64_t positions = p_.batch;
-    for (int axis = 0; axis < kAxes; ++axis) {
-      const int interleave = axis == kAxes - 1 ? s_.interleave : 1;
-      plan_.in_step[axis] = p_.axes[axis].stride * interleave;
-      plan_.out_step[axis] = p_.axes[axis].input_dilation * interleave;
-      require(s_.pitch[axis] >= ceil_div(p_.axes[axis].out, plan_.out_step[axis]),
-              "the grid does not cover the output");
-      plan_.pitch[axis] = Divisor(s_.pitch[axis]);
-      plan_.in_order &= s_.pitch[axis] == p_.axes[axis].out && plan_.out_step[axis] == 1;
-      positions *= s_.pitch[axis];
-      require(positions <= INT32_MAX - 2 * s_.rows, "too many positions");
-    }
     const int spans = ceil_div(p_.out_channels, s_.span_out);
     // A span that starts inside a slab drags the slab's first channels along.
     const int slack = spans == 1 || plan_.rebuilt() ? 0 : kSlab - std::gcd(s_.span_out, kSlab);
     const int span_blocks = ceil_div(s_.span_out + slack, plan_.width);
-    const int64_t columns = int64_t{spans} * span_blocks * s_.phases;
-    const int rows = ceil_div<int>(positions, kernel_.pixels);
+    const int64_t columns = int64_t{spans} * span_blocks * plan_.phase_count;
+    const int rows = ceil_div(plan_.positions, kernel_.pixels);
     require(columns * most(rows, s_.band) * s_.split <= INT32_MAX / 2, "too many tiles");
-    plan_.positions = positions;
     plan_.tiles = columns * rows;
     plan_.full_bands = rows / s_.band;
     plan_.band_tiles = Divisor(columns * s_.band);
     plan_.band = Divisor(s_.band);
     plan_.last_band = Divisor(most(rows % s_.band, 1));
-    plan_.phases = Divisor(s_.phases);
+    plan_.phases = Divisor(plan_.phase_count);
     plan_.span_blocks = Divisor(span_blocks);
     plan_.group_size = Divisor(p_.group_size);
     plan_.group_out = Divisor(p_.group_out);
@@ -189,7 +140,7 @@ class PlanBuilder {
       // Each block stays in one column of tiles.
       plan_.blocks = least(rows, most(s_.max_blocks / columns, 1)) * columns;
       plan_.resident_stride = plan_.blocks / columns * kernel_.pixels;
-      for (int phase = 0; phase < s_.phases; ++phase) {
+      for (int phase = 0; phase < plan_.phase_count; ++phase) {
         require(Walk(plan_, {0, phase}).chunks <= s_.w_stages,
                 "the resident weights do not fit their stages");
       }
@@ -203,9 +154,9 @@ class PlanBuilder {
     plan_.x_writers = s_.patches_padding ? kLoaderWarps - 1 : plan_.uses_tma() ? 1 : kLoaderWarps;
     plan_.spatial_rank = 1;
     for (int axis = kAxes - 1; axis >= 0; --axis) {
-      bool is_used = p_.axes[axis].in > 1 || s_.pitch[axis] > 1;
+      bool is_used = p_.axes[axis].in > 1 || plan_.pitch[axis].value() > 1;
       plan_.corner[axis] = plan_.pass(0).origin[axis];
-      for (int pass = 0; pass < s_.passes; ++pass) {
+      for (int pass = 0; pass < plan_.pass_count; ++pass) {
         plan_.corner[axis] = least(plan_.corner[axis], plan_.pass(pass).origin[axis]);
         is_used |= plan_.pass(pass).origin[axis] != 0;
       }
@@ -218,7 +169,7 @@ class PlanBuilder {
   void check_sharing() const {
     if (plan_.cooperative()) return;
     const Walk first(plan_, {0, 0});
-    for (int phase = 0; phase < s_.phases; ++phase) {
+    for (int phase = 0; phase < plan_.phase_count; ++phase) {
       const Walk walk(plan_, {0, phase});
       require(!plan_.streamed() || (walk.stages == first.stages && walk.chunks == first.chunks),
               "consumers cannot alternate over unequal phases");
@@ -259,22 +210,16 @@ class PlanBuilder {
 
   void lay_out_shared_memory() {
     SharedLayout& m = plan_.shared;
-    const int scale_depth =
-        p_.scale_groups > 1 ? std::gcd(p_.group_size, plan_.depth()) : plan_.depth();
-    require(scale_depth >= (is_code(p_.x_type) ? plan_.depth() : kStep), "scale groups of ",
-            p_.group_size, " do not suit stages of ", plan_.depth());
-    plan_.scale_step_shift = __builtin_ctz(scale_depth / kStep);
-    const int arrays = p_.w_unit ? 1 + (p_.w_zero != nullptr) + (p_.w_offset != nullptr) : 0;
+    const ScaleLayout& scales = plan_.scales = ScaleLayout(p_, plan_.depth(), plan_.width);
     const uintptr_t alignment = reinterpret_cast<uintptr_t>(p_.w_scale) |
                                 reinterpret_cast<uintptr_t>(p_.w_zero) |
                                 reinterpret_cast<uintptr_t>(p_.w_offset) | p_.out_channels * 4u;
-    plan_.scales_by_tma = kernel_.arch >= 90 && arrays && alignment % 16 == 0 && !plan_.rebuilt() &&
-                          (scale_depth == plan_.depth() || scale_depth == p_.group_size);
-    plan_.resident_codes = !plan_.streamed() && !arrays;
+    plan_.scales_by_tma = kernel_.arch >= 90 && scales.rows && alignment % 16 == 0 &&
+                          !plan_.rebuilt() &&
+                          (scales.rows == 1 || scales.rows * p_.group_size == plan_.depth());
+    plan_.resident_codes = !plan_.streamed() && !scales.rows;
     m.slab_bytes = s_.steps * step_bytes(kernel_.bits);
-    m.scale_rows = arrays ? plan_.depth() / scale_depth : 0;
-    m.scale_array_bytes = m.scale_rows * plan_.width * 4;
-    m.w_stage_bytes = plan_.width / kSlab * m.slab_bytes + arrays * m.scale_array_bytes;
+    m.w_stage_bytes = plan_.width / kSlab * m.slab_bytes + scales.bytes;
     m.x_ring = round_up(int64_t{s_.w_stages} * m.w_stage_bytes, 1024);
 
     const int depth_bytes = plan_.depth() * size_of(p_.x_type);

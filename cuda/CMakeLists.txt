@@ -9,7 +9,7 @@ file(GLOB sources CONFIGURE_DEPENDS *.cc *.cu core/*.cc elementwise/*.cc element
 nanobind_add_module(_cuda NOMINSIZE ${sources})
 
 set(table "${PROJECT_SOURCE_DIR}/jaxquant/kernels/table.py")
-set(generator "${CMAKE_CURRENT_SOURCE_DIR}/core/generate.py")
+set(generator "${CMAKE_CURRENT_SOURCE_DIR}/generate.py")
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${table}" "${generator}")
 execute_process(
   COMMAND "${Python_EXECUTABLE}" "${generator}" "${table}" "${JAXQUANT_KERNELS}"

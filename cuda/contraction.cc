@@ -1,7 +1,7 @@
 // The CUDA handler of the contraction. Python has chosen the kernel; this checks and launches it.
 #include "common/decode.h"
-#include "cuda/core/launch.h"
 #include "cuda/direct.h"
+#include "cuda/registry.h"
 
 namespace jq {
 namespace {
@@ -14,7 +14,7 @@ ffi::Error contract(cudaStream_t stream, ffi::RemainingArgs args, ffi::Result<ff
     // What follows a slash describes the schedule, for people.
     const std::string_view kernel = attributes.kernel.substr(0, attributes.kernel.find('/'));
     if (kernel == "cuda_direct") return launch_direct(problem, stream);
-    launch_core(kernel, problem, attributes.schedule.begin(), attributes.schedule.size(), stream);
+    launch_kernel(kernel, problem, attributes.schedule.begin(), attributes.schedule.size(), stream);
   });
 }
 

@@ -3,11 +3,13 @@
 import random
 
 from jaxquant.kernels.schedule import schedules
+from jaxquant.kernels.skinny import Skinny
 
 # name: (op, x's shape, the weights' shape, geometry)
 SHAPES = {
     "dense_one_step": ("dense", (3, 32), (32, 24), {}),
     "dense_ragged": ("dense", (267, 416), (416, 200), {}),
+    "dense_one_row": ("dense", (1, 1200), (1200, 333), {}),
     "dense_deep": ("dense", (9, 2304), (2304, 80), {}),
     "dense_odd": ("dense", (71, 301), (301, 131), {}),
     "dense_tiny": ("dense", (20, 5), (5, 3), {}),
@@ -44,13 +46,15 @@ SHAPES = {
 def traits(schedule):
     """What sets a schedule apart; a sample should show each at least once."""
     s = schedule
+    if isinstance(s, Skinny):
+        return set(enumerate((s.kernel, min(s.across, 3), min(s.teams, 5), s.split, s.stages)))
     settings = (s.loader, s.weights, s.sharing, s.split, s.merged, s.grid, s.steps, s.kernel)
     return {*enumerate(settings), (s.weights, s.sharing, s.kernel.consumers)}
 
 
-def varied_schedules(work, device, arch, seed=0):
+def varied_schedules(work, device, arch, seed=0, family=schedules):
     """A small set of schedules that between them show every trait."""
-    candidates = list(schedules(work, device, arch))
+    candidates = list(family(work, device, arch))
     random.Random(seed).shuffle(candidates)
     chosen, seen = [], set()
     while best := max(candidates, key=lambda s: len(traits(s) - seen), default=None):

@@ -1,5 +1,6 @@
 """Every contraction kernel, forced by name, against the oracle."""
 
+import itertools
 from dataclasses import replace
 from functools import partial
 
@@ -15,6 +16,7 @@ from jaxquant import native
 from jaxquant.forcing import forced, workload_of
 from jaxquant.kernels.contraction import Choice, as_choice, choose_for
 from jaxquant.kernels.schedule import kernels_for
+from jaxquant.kernels.skinny import skinny_kernels_for, skinny_schedules
 from jaxquant.kernels.table import KERNELS
 
 BF16 = jnp.bfloat16
@@ -78,7 +80,8 @@ def choices(work, arch):
     # With three multiprocessors each block takes many tiles; with all of them, sums are split.
     few = varied_schedules(work, replace(device, multiprocessors=3), arch)
     split = [s for s in varied_schedules(work, device, arch, seed=1) if s.split > 1]
-    return [as_choice(schedule) for schedule in few + split]
+    skinny = varied_schedules(work, device, arch, family=skinny_schedules)
+    return [as_choice(schedule) for schedule in few + split + skinny]
 
 
 def run_all(call, args, arch):
@@ -103,7 +106,8 @@ def check(case, arch):
 def test_the_cases_reach_every_kernel():
     cases = [make_case("dense_ragged", options) for options in TYPES.values()]
     workloads = [workload_of(partial(case.call, case.args)) for case in cases]
-    reached = {k for work in workloads for arch in (80, 90) for k in kernels_for(work, arch)}
+    families = itertools.product((kernels_for, skinny_kernels_for), workloads, (80, 90))
+    reached = {kernel for family, work, arch in families for kernel in family(work, arch)}
     assert reached == set(KERNELS)
 
 
@@ -121,7 +125,7 @@ class TestForced:
         check(make_case(shape, TYPES[types]), arch)
 
     @pytest.mark.parametrize("epilogue", EPILOGUES)
-    @pytest.mark.parametrize("shape", ["dense_odd", "3x3", "up_rgb"])
+    @pytest.mark.parametrize("shape", ["dense_odd", "dense_deep", "3x3", "up_rgb"])
     def test_epilogues(self, shape, epilogue, arch):
         check(make_case(shape, EPILOGUES[epilogue]), arch)
 

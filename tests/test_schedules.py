@@ -49,7 +49,7 @@ def emulated(schedule, edit=lambda words: words):
     k = schedule.kernel
     x_type = ("f32", "bf16", "f16", "s8", "u8").index(k.x_type)
     kind = ("plain", "grouped", "affine").index(k.sum)
-    shape = (k.arch, x_type, k.bits, kind, k.pixels, k.consumers, k.max_steps)
+    shape = (k.arch, x_type, k.bits, kind, k.pixels, k.consumers, k.max_steps, k.slabs)
     return forced(lambda _: contraction.Choice("", schedule=(*shape, *edit(schedule.words()))))
 
 

@@ -25,10 +25,6 @@ class Converter {
         staging_(staging),
         c_{tables.channel(staging.own_row()), tables.channel(staging.own_row() + 1)} {}
 
-  static JQ_DEVICE float real(uint32_t sum) {
-    return Kernel::kIntegerSums ? static_cast<float>(static_cast<int>(sum)) : __uint_as_float(sum);
-  }
-
   JQ_DEVICE void run(uint32_t (&sums)[kSums]) const {
     if constexpr (is_code(kType)) {
       if (plan_.route == Route::kClampedCodes) {
@@ -62,7 +58,7 @@ class Converter {
   }
 
   JQ_DEVICE float scaled(uint32_t sum, int odd) const {
-    return fmaf(real(sum), c_[odd].multiplier, c_[odd].addend);
+    return fmaf(sum_as_float<Kernel>(sum), c_[odd].multiplier, c_[odd].addend);
   }
 
   // A byte placed in the significand of 2^23 converts without an instruction of its own.
@@ -157,7 +153,7 @@ class Converter {
     } else {
 #pragma unroll
       for (int i = 0; i < kPart; ++i) {
-        v[i] = real(ptx::opaque(sums[kBegin * kPart + i])) * c_[i / 2 % 2].multiplier;
+        v[i] = sum_as_float<Kernel>(ptx::opaque(sums[kBegin * kPart + i])) * c_[i / 2 % 2].multiplier;
       }
     }
   }

@@ -93,7 +93,7 @@ class TileEpilogue {
       pixel += plan_.stack_pixels[plan_.unstack(channel)];
       const int sample = pixel / sample_pixels;
       const int64_t index = int64_t{pixel} * p.out_channels + channel;
-      double value = Converter<Kernel>::real(sum) * static_cast<double>(tables_.sum_unit<Kernel>());
+      float value = sum_as_float<Kernel>(sum);
       if constexpr (is_float(Kernel::kType) && Kernel::kBits == 8) {
         // It may be zero times a stranger's infinity.
         if (plan_.has_strangers() && isnan(value)) {
@@ -101,12 +101,10 @@ class TileEpilogue {
           for_each_term(p, locate<uint32_t>(p, pixel, channel), 0, [&](int64_t term, int code) {
             own += load(p.x, Kernel::kType, term) * code;
           });
-          value = own;
+          value = own / sum_unit<Kernel>(p);
         }
       }
-      const double scale = static_cast<double>(tables_.weight_factor<Kernel>(channel)) *
-                           p.x_encoding.scale(sample, plan_.group_out.divide(channel));
-      value = value * scale + e_.bias_at(channel);
+      value = real_sum<Kernel>(p, value, sample, channel, plan_.group_out.divide(channel));
       store_bits(e_.out, e_.out_type, index, e_.finish(value, sample, channel, index));
     }
   }

@@ -4,7 +4,8 @@
 // the instruction's depth, then both in the high half.
 #pragma once
 
-#include "cuda/core/pipeline.cuh"
+#include "common/kernel_shape.h"
+#include "cuda/core/ptx.cuh"
 
 namespace jq {
 
@@ -12,8 +13,18 @@ namespace jq {
 // a scale, zero point and offset for each step.
 enum class Form { kCodes, kScaled, kAffine };
 
-// bfloat16 weights come out smaller than their unit by this factor; see `to_bf16`.
-JQ_DEVICE constexpr float bf16_shortfall(bool scaled) { return scaled ? 0x1p18f : 0x1p6f; }
+// Calls `use` with the form that a layout needs, as a compile-time constant.
+template <typename Use>
+JQ_DEVICE void with_form(const ScaleLayout& layout, Use use) {
+  if (layout.rows == 0) return use(std::integral_constant<Form, Form::kCodes>{});
+  if (layout.is_one_row()) return use(std::integral_constant<Form, Form::kScaled>{});
+  use(std::integral_constant<Form, Form::kAffine>{});
+}
+
+// Units are powers of two.
+JQ_DEVICE float invert_unit(float unit) {
+  return __uint_as_float(0x7f000000 - __float_as_uint(unit));
+}
 
 // The scale, zero point and offset of one channel.
 struct GroupScale {
@@ -21,19 +32,35 @@ struct GroupScale {
   int zero = 0;
 };
 
+// Brings one channel's scale, zero point and offset into a stage.
+template <Form kForm>
+JQ_DEVICE void copy_scale(const Problem& p, const ScaleLayout& layout, uint32_t to, int64_t entry) {
+  ptx::copy_async_4(to, p.w_scale + entry);
+  if (kForm != Form::kAffine) return;
+  if (layout.zeros) ptx::copy_async_4(to + layout.zeros, p.w_zero + entry);
+  if (layout.offsets) ptx::copy_async_4(to + layout.offsets, p.w_offset + entry);
+}
+
 // `address` is that of the scales of the thread's two channels in the stage.
 template <Form kForm>
-JQ_DEVICE void load_group(GroupScale (&pair)[2], const Plan& plan, uint32_t address) {
+JQ_DEVICE void load_group(GroupScale (&pair)[2], const ScaleLayout& layout, uint32_t address) {
   const float2 scale = ptx::shared<float2>(address);
   pair[0].scale = scale.x, pair[1].scale = scale.y;
-  if (kForm == Form::kAffine && plan.problem.w_zero) {
-    const int2 zero = ptx::shared<int2>(address += plan.shared.scale_array_bytes);
+  if (kForm == Form::kAffine && layout.zeros) {
+    const int2 zero = ptx::shared<int2>(address + layout.zeros);
     pair[0].zero = zero.x, pair[1].zero = zero.y;
   }
-  if (kForm == Form::kAffine && plan.problem.w_offset) {
-    const float2 offset = ptx::shared<float2>(address + plan.shared.scale_array_bytes);
+  if (kForm == Form::kAffine && layout.offsets) {
+    const float2 offset = ptx::shared<float2>(address + layout.offsets);
     pair[0].offset = offset.x, pair[1].offset = offset.y;
   }
+}
+
+// Adds a group's integer sum to a float32 total.
+template <int kBits>
+JQ_DEVICE void add_scaled(uint32_t& total, int sum, const GroupScale& group) {
+  constexpr float kUnit = kBits == 4 ? 1.f / 16 : 1;
+  total = __float_as_uint(fmaf(sum, group.scale * kUnit, __uint_as_float(total)));
 }
 
 // The offset from its warp's slab at which a lane reads.
@@ -80,7 +107,7 @@ struct Fragments {
 
   // Dequantized weights times `per_unit`.
   template <Form kForm>
-  JQ_DEVICE void load_floats(const Plan& plan, uint32_t address, uint32_t scales,
+  JQ_DEVICE void load_floats(const ScaleLayout& layout, uint32_t address, uint32_t scales,
                              const float (&per_unit)[2]) {
     uint32_t raw[ceil_div(kSteps * kBits, 8)][4];
     if constexpr (kType != DType::kF32) {
@@ -93,7 +120,7 @@ struct Fragments {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       if (kForm == Form::kAffine || (kForm == Form::kScaled && step == 0)) {
-        load_group<kForm>(pair, plan, scales + (step >> plan.scale_step_shift) * plan.width * 4);
+        load_group<kForm>(pair, layout, scales + (step >> layout.step_shift) * layout.row_bytes);
       }
 #pragma unroll
       for (int odd = 0; odd < 2; ++odd) {
@@ -129,7 +156,7 @@ struct Fragments {
 
   // The low byte of a bfloat16 counts in steps of 2^-133, through the subnormals and just beyond,
   // so a single multiply-add turns it into the weight. Its factor must stay finite, hence the
-  // shortfall.
+  // shortfall that `sum_unit` makes up for.
   template <Form kForm>
   static JQ_DEVICE uint32_t to_bf16(uint32_t word, int eighth, const GroupScale& g) {
     const auto both = [](float value) { return __float2bfloat162_rn(value); };

@@ -30,9 +30,6 @@ JQ_DEVICE void reduce_split(const Block& block, int consumer, int thread,
                        sums + 4 * j, block.inbox_barrier());
   }
   ptx::barrier_wait(block.inbox_barrier(), 0);
-  const auto add = [](uint32_t a, uint32_t b) {
-    return Kernel::kIntegerSums ? a + b : __float_as_uint(__uint_as_float(a) + __uint_as_float(b));
-  };
 #pragma unroll
   for (int j = 0; j < kGroups; ++j) {
     if ((j & (split - 1)) != rank) continue;
@@ -41,8 +38,7 @@ JQ_DEVICE void reduce_split(const Block& block, int consumer, int thread,
     for (int from = 0; from < split; from += 2) {
       const uint32_t slot = inbox + ((j & -split) + from) * kFragmentBytes;
       const uint4 a = ptx::shared<uint4>(slot), b = ptx::shared<uint4>(slot + kFragmentBytes);
-      total = {add(total.x, add(a.x, b.x)), add(total.y, add(a.y, b.y)),
-               add(total.z, add(a.z, b.z)), add(total.w, add(a.w, b.w))};
+      total = add_sums<Kernel>(total, add_sums<Kernel>(a, b));
     }
     sums[4 * j] = total.x, sums[4 * j + 1] = total.y;
     sums[4 * j + 2] = total.z, sums[4 * j + 3] = total.w;

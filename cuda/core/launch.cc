@@ -2,17 +2,10 @@
 
 #include <cudaTypedefs.h>
 
-#include <unordered_map>
-
 #include "common/make_plan.h"
 
 namespace jq {
 namespace {
-
-auto& registry() {
-  static std::unordered_map<std::string_view, CoreKernel> kernels;
-  return kernels;
-}
 
 // Looked up at run time, so that the module imports where there is no driver.
 template <typename Function>
@@ -62,7 +55,7 @@ void encode_grid(CUtensorMap& map, const Plan& plan, CUtensorMapDataType type,
     const int axis = kAxes - 1 - i, in = p.axes[axis].in;
     shape[i + 1] = in, strides[i + 1] = strides[i] * in, steps[i + 1] = plan.in_step[axis];
     lower[i] = plan.corner[axis];
-    upper[i] = lower[i] + (plan.schedule.pitch[axis] - 1) * plan.in_step[axis] - (in - 1);
+    upper[i] = lower[i] + (plan.pitch[axis].value() - 1) * plan.in_step[axis] - (in - 1);
   }
   shape[rank + 1] = p.batch;
   const CUresult status = encode_im2col(
@@ -102,38 +95,21 @@ void describe_weights(TensorMaps& maps, const Plan& plan) {
     if (!array) continue;
     encode(*map++, array, CU_TENSOR_MAP_DATA_TYPE_UINT32,
            {{p.out_channels, 4, plan.width},
-            {p.scale_groups, p.out_channels * int64_t{4}, plan.shared.scale_rows}});
+            {p.scale_groups, p.out_channels * int64_t{4}, plan.scales.rows}});
   }
 }
 
 }  // namespace
 
-bool register_core_kernel(std::string_view name, const CoreKernel& kernel) {
-  return registry().emplace(name, kernel).second;
-}
-
-void launch_core(std::string_view name, const Problem& problem, const int32_t* schedule,
+void launch_core(const TableKernel& kernel, const Problem& problem, const int32_t* schedule,
                  size_t words, cudaStream_t stream) {
-  const auto found = registry().find(name);
-  require(found != registry().end(), "this build has no kernel named ", name);
-  const CoreKernel& kernel = found->second;
   Launch launch{};
   PlanBuilder(launch.plan, problem, kernel.shape).build(schedule, words);
   const Plan& plan = launch.plan;
   if (plan.uses_tma()) describe_x(launch.maps.x, plan);
   if (kernel.shape.arch >= 90 && !plan.rebuilt()) describe_weights(launch.maps, plan);
-  kernel.allow_shared_memory();
-
-  cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
-  cluster.val.clusterDim = {static_cast<unsigned>(plan.schedule.split), 1, 1};
-  const cudaLaunchConfig_t config{dim3(plan.blocks),
-                                  dim3((kernel.shape.consumers + 1) * 128),
-                                  static_cast<size_t>(plan.shared.total),
-                                  stream,
-                                  &cluster,
-                                  plan.schedule.split > 1};
-  void* arguments[] = {&launch};
-  check(cudaLaunchKernelExC(&config, kernel.function, arguments), "launching the kernel");
+  kernel.launch(&launch, dim3(plan.blocks), dim3(plan.schedule.split),
+                (kernel.shape.consumers + 1) * 128, plan.shared.total, stream);
 }
 
 }  // namespace jq

@@ -1,12 +1,10 @@
-// The tensor-core kernels, found by name.
+// The core kernel's parameters, and how it is launched.
 #pragma once
 
 #include <cuda.h>
 
-#include <string_view>
-
 #include "common/tiling.h"
-#include "cuda/runtime.h"
+#include "cuda/registry.h"
 
 namespace jq {
 
@@ -22,16 +20,7 @@ struct Launch {
 
 static_assert(sizeof(Launch) <= 4096, "kernel parameters are limited to 4 KB");
 
-struct CoreKernel {
-  KernelShape shape;
-  const void* function;
-  void (*allow_shared_memory)();
-};
-
-// Each generated source file calls this as the module loads.
-bool register_core_kernel(std::string_view name, const CoreKernel& kernel);
-
-void launch_core(std::string_view name, const Problem& problem, const int32_t* schedule,
+void launch_core(const TableKernel& kernel, const Problem& problem, const int32_t* schedule,
                  size_t words, cudaStream_t stream);
 
 }  // namespace jq

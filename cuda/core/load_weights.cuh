@@ -2,6 +2,7 @@
 // zero points and of offsets, as far as the weights have them.
 #pragma once
 
+#include "cuda/core/fragments.cuh"
 #include "cuda/core/launch.h"
 #include "cuda/core/pipeline.cuh"
 
@@ -12,21 +13,14 @@ JQ_DEVICE void copy_scale_rows(const Block& block, const Tile& tile, const Walk&
   const Plan& plan = block.plan;
   const Problem& p = plan.problem;
 #pragma unroll 1
-  for (int row = 0; row < plan.shared.scale_rows; ++row) {
-    const int k = walk.run_block * plan.depth() + (row * kStep << plan.scale_step_shift);
+  for (int row = 0; row < plan.scales.rows; ++row) {
+    const int k = walk.run_block * plan.depth() + (row * kStep << plan.scales.step_shift);
     const int group = least(plan.group_size.divide(k), p.scale_groups - 1);
 #pragma unroll 2
     for (int i = block.lane; i < plan.width; i += 32) {
-      const bool exists = tile.channel + i < p.out_channels;
-      const int64_t entry = exists ? int64_t{group} * p.out_channels + tile.channel + i : 0;
-      uint32_t slot = to + (row * plan.width + i) * 4;
-      ptx::copy_async_4(slot, p.w_scale + entry, exists ? 4 : 0);
-      if (p.w_zero) {
-        ptx::copy_async_4(slot += plan.shared.scale_array_bytes, p.w_zero + entry, exists ? 4 : 0);
-      }
-      if (p.w_offset) {
-        ptx::copy_async_4(slot + plan.shared.scale_array_bytes, p.w_offset + entry, exists ? 4 : 0);
-      }
+      copy_scale<Form::kAffine>(
+          p, plan.scales, to + row * plan.scales.row_bytes + i * 4,
+          int64_t{group} * p.out_channels + least(tile.channel + i, p.out_channels - 1));
     }
   }
 }
@@ -78,9 +72,9 @@ JQ_DEVICE void load_weights(const Block& block, const TensorMaps& maps) {
   const Plan& plan = block.plan;
   const int code_bytes = plan.width / kSlab * plan.shared.slab_bytes;
   if constexpr (ptx::kHopper) {
-    if (!plan.rebuilt() && (plan.scales_by_tma || !plan.shared.scale_rows)) {
+    if (!plan.rebuilt() && (plan.scales_by_tma || !plan.scales.rows)) {
       if (!ptx::elect_one()) return;
-      const bool scaled = plan.shared.scale_rows;
+      const bool scaled = plan.scales.rows;
       const int extras = (plan.problem.w_zero != nullptr) + (plan.problem.w_offset != nullptr);
       for_each_chunk(block, [&](const Tile& tile, const Walk& walk, uint32_t stage, uint32_t full) {
         ptx::barrier_expect(full, plan.shared.w_stage_bytes);
@@ -91,7 +85,7 @@ JQ_DEVICE void load_weights(const Block& block, const TensorMaps& maps) {
         ptx::copy_box(to, &maps.scales[0], tile.channel, group, full);
 #pragma unroll 1
         for (int i = 1; i <= extras; ++i) {
-          ptx::copy_box(to += plan.shared.scale_array_bytes, &maps.scales[i], tile.channel, group,
+          ptx::copy_box(to += plan.scales.rows * plan.scales.row_bytes, &maps.scales[i], tile.channel, group,
                         full);
         }
       });

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "cuda/core/fragments.cuh"
-#include "cuda/core/mma.cuh"
+#include "cuda/core/multiply.cuh"
 #include "cuda/core/tables.cuh"
 
 namespace jq {
@@ -81,7 +81,7 @@ class Mainloop {
     settled_ = settled;
     if (!plan_.streamed()) w_ring_.rewind();
 #pragma unroll
-    for (float& unit : per_unit_) unit = __uint_as_float(0x7f000000 - __float_as_uint(unit));
+    for (float& unit : per_unit_) unit = invert_unit(unit);
     if (walk_.chunks > 0) {
       choose_steps<Kernel::kSteps>();
     } else {
@@ -116,7 +116,6 @@ class Mainloop {
     if constexpr (kSteps > 1) {
       if (plan_.schedule.steps < kSteps) return choose_steps<kSteps / 2>();
     }
-    const Problem& p = plan_.problem;
     if constexpr (kOverlap) {
       if (has_own_loop()) return resident_loop<kSteps>();
     }
@@ -125,10 +124,7 @@ class Mainloop {
       if (kSum == Sum::kAffine || has_x_zero()) return loop<kSteps, Form::kAffine>();
       return loop<kSteps, Form::kCodes>();
     } else {
-      if (plan_.shared.scale_rows == 0) return loop<kSteps, Form::kCodes>();
-      if (plan_.shared.scale_rows == 1 && !p.w_zero && !p.w_offset)
-        return loop<kSteps, Form::kScaled>();
-      return loop<kSteps, Form::kAffine>();
+      with_form(plan_.scales, [&](auto form) JQ_INLINED { loop<kSteps, decltype(form)::value>(); });
     }
   }
 
@@ -182,7 +178,7 @@ class Mainloop {
         if constexpr (is_code(kType)) {
           weights.of[i].load_codes(address, block_.lane);
         } else {
-          weights.of[i].template load_floats<Form::kCodes>(plan_, address, 0, per_unit_);
+          weights.of[i].template load_floats<Form::kCodes>(plan_.scales, address, 0, per_unit_);
         }
       }
       const Tap next = plan_.taps[walk_.tap + 1];
@@ -232,13 +228,13 @@ class Mainloop {
     }
     if constexpr (is_code(kType)) {
       weights.load_codes(w_stage + codes_offset_, block_.lane);
-      if (kSum == Sum::kGrouped) load_group<Form::kScaled>(group_, plan_, w_stage + scales_offset_);
-      if (kSum == Sum::kAffine && plan_.shared.scale_rows) {
-        load_group<Form::kAffine>(group_, plan_, w_stage + scales_offset_);
+      if (kSum == Sum::kGrouped) load_group<Form::kScaled>(group_, plan_.scales, w_stage + scales_offset_);
+      if (kSum == Sum::kAffine && plan_.scales.rows) {
+        load_group<Form::kAffine>(group_, plan_.scales, w_stage + scales_offset_);
       }
       if (kForm == Form::kAffine) add_to_channel_sums(weights);
     } else {
-      weights.template load_floats<kForm>(plan_, w_stage + codes_offset_, w_stage + scales_offset_,
+      weights.template load_floats<kForm>(plan_.scales, w_stage + codes_offset_, w_stage + scales_offset_,
                                           per_unit_);
     }
     begin_products(weights);
@@ -308,14 +304,10 @@ class Mainloop {
   // Scales the integer sums since the last flush and adds them to the result.
   template <bool kHasZero>
   JQ_DEVICE void flush_grouped() {
-    constexpr float kUnit = kBits == 4 ? 1.f / 16 : 1;
     const Corrections correction = kHasZero ? corrections() : Corrections{};
 #pragma unroll
-    for (int i = 0; i < kSums; ++i) {
-      const float sum = static_cast<int>(products_[i] - correction.of[i / 2 % 2]);
-      result_[i] =
-          __float_as_uint(fmaf(sum, group_[i / 2 % 2].scale * kUnit, __uint_as_float(result_[i])));
-    }
+    for (int i = 0; i < kSums; ++i)
+      add_scaled<kBits>(result_[i], products_[i] - correction.of[i / 2 % 2], group_[i / 2 % 2]);
   }
 
   template <typename Wide>
@@ -348,7 +340,7 @@ class Mainloop {
   int handover_;
   uint32_t codes_offset_, scales_offset_;
   uint32_t finished_stage_ = 0;  // the barrier of a stage of x that only pending products read
-  float per_unit_[2] = {1, 1};   // holds the units, which are powers of two, until `run`
+  float per_unit_[2] = {1, 1};   // holds the units until `run`
   GroupScale group_[2];
   Corrections settled_;
   uint32_t ones_[4] = {0x01010101, 0x01010101, 0x01010101, 0x01010101};

@@ -7,7 +7,6 @@
 namespace jq {
 
 constexpr int kWarpgroup = 128;
-constexpr uint32_t kAllLanes = 0xffffffff;
 
 // Named barriers. The first two have one id for each consumer warpgroup.
 constexpr int kConsumerBarrier = 1, kTurnBarrier = 3, kRebuildBarrier = 5;

@@ -9,6 +9,10 @@
 // Moves a block of code out of the usual path, which a cold multiprocessor then fetches sooner.
 #define JQ_RARELY(condition) __builtin_expect(static_cast<bool>(condition), false)
 
+namespace jq {
+constexpr uint32_t kAllLanes = 0xffffffff;
+}  // namespace jq
+
 namespace jq::ptx {
 
 #if __CUDA_ARCH__ >= 900
@@ -28,6 +32,12 @@ JQ_DEVICE uint32_t load_byte(uint32_t address) {
   uint32_t byte;
   asm volatile("ld.shared.u8 %0, [%1];" : "=r"(byte) : "r"(address) : "memory");
   return byte;
+}
+
+JQ_DEVICE float2 load_floats(uint32_t address) {
+  float2 pair;
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(pair.x), "=f"(pair.y) : "r"(address) : "memory");
+  return pair;
 }
 
 JQ_DEVICE uint32_t load_generic_byte(const uint8_t* address) {
@@ -156,12 +166,33 @@ JQ_DEVICE void copy_async_or_fill(bool copies, uint32_t to, const void* from, ui
       : "memory");
 }
 
-JQ_DEVICE void copy_async_4(uint32_t to, const void* from, int bytes) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(bytes)
-               : "memory");
+// Copies 16 bytes, or else writes zeros and leaves `from` untouched.
+JQ_DEVICE void copy_async_or_clear(bool copies, uint32_t to, const void* from) {
+  asm volatile(
+      "{ .reg .pred p; setp.eq.u32 p, %0, 0; cp.async.cg.shared.global [%1], [%2], 16, p; }" ::"r"(
+          uint32_t{copies}),
+      "r"(to), "l"(from)
+      : "memory");
+}
+
+JQ_DEVICE void copy_async_4(uint32_t to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
 JQ_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+JQ_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Until no more than `pending` groups of copies are under way, which is at most 2.
+JQ_DEVICE void wait_for_copy_groups(int pending) {
+  asm volatile(
+      "{ .reg .pred p, q; setp.lt.s32 p, %0, 2; setp.lt.s32 q, %0, 1; cp.async.wait_group 2;"
+      "@p cp.async.wait_group 1; @q cp.async.wait_group 0; }" ::"r"(pending)
+      : "memory");
+}
+
+JQ_DEVICE void prefetch(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
 
 JQ_DEVICE void copy_box(uint32_t to, const void* map, int x, int y, int z, int w,
                         uint32_t barrier) {
@@ -337,6 +368,11 @@ JQ_DEVICE void send_to_block(int rank, uint32_t address, const uint32_t* four, u
 JQ_DEVICE int opaque(int value) {
   asm volatile("" : "+r"(value));
   return value;
+}
+
+JQ_DEVICE const uint8_t* opaque(const uint8_t* address) {
+  asm volatile("" : "+l"(address));
+  return address;
 }
 
 }  // namespace jq::ptx

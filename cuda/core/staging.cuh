@@ -117,7 +117,7 @@ class Staging {
       const int stride = kWarpgroup >> shift;
 #pragma unroll 1
       for (int first = thread_ >> shift; first < kPixels; first += kBatch * stride) {
-        int pixels[kBatch];
+        int pixels[kBatch] = {};
         uint32_t slots[kBatch];
         Unit data[kBatch];
         const auto far = [&](int i) {

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "common/make_plan.h"
-#include "cuda/core/fragments.cuh"
+#include "cuda/core/pipeline.cuh"
+#include "cuda/core/sums.cuh"
 
 namespace jq {
 
@@ -20,7 +21,7 @@ static_assert(sizeof(ChannelConstants) * kConsumerChannels == kChannelTableBytes
 struct ChannelInputs {
   float weight, x_scale, out_scale, residual_scale;
   int out_zero, residual_zero;
-  uint32_t bias_low, bias_high;  // 16 bits each; a 16-bit bias has only the high ones
+  BiasHalves bias;
 };
 
 class Tables {
@@ -62,36 +63,18 @@ class Tables {
     });
   }
 
-  // The part of the weights' scale that the mainloop has left out.
-  template <typename Kernel>
-  JQ_DEVICE float weight_factor(int index) const {
-    const Problem& p = plan_.problem;
-    if (is_code(Kernel::kType) && p.w_unit) return 1;
-    return (p.w_unit ? p.w_unit : p.w_scale)[index];
-  }
-
-  // The power of two that the sums lack besides.
-  template <typename Kernel>
-  JQ_DEVICE float sum_unit() const {
-    if (Kernel::kType == DType::kBF16) return bf16_shortfall(plan_.problem.w_unit);
-    return Kernel::kIntegerSums && Kernel::kBits == 4 ? 1.f / 16 : 1;
-  }
-
   // Only loads, so that they miss the cache together and behind other work.
   template <typename Kernel>
   JQ_DEVICE ChannelInputs fetch_channel(int index) const {
     const Problem& p = plan_.problem;
     const Epilogue& e = p.epilogue;
-    const auto* bias = static_cast<const uint16_t*>(e.bias);
-    const bool wide = e.bias_type == DType::kF32;
-    return {weight_factor<Kernel>(index),
+    return {weight_factor<Kernel>(p, index),
             is_code(Kernel::kType) ? p.x_encoding.scale(0, plan_.group_out.divide(index)) : 1,
             e.out_encoding.scale(0, index),
             e.residual_encoding.scale(0, index),
             e.out_encoding.zero(0, index),
             e.residual_encoding.zero(0, index),
-            bias && wide ? bias[2 * index] : 0u,
-            bias ? bias[(index << wide) + wide] : 0u};
+            e.fetch_bias(index)};
   }
 
   // Returns whether float32 can hold the channel's epilogue in this folded form.
@@ -99,14 +82,12 @@ class Tables {
   JQ_DEVICE bool fill_channel(int row, const ChannelInputs& inputs) const {
     const Problem& p = plan_.problem;
     const Epilogue& e = p.epilogue;
-    const auto [weight, x_scale, out_scale, residual_scale, out_zero, residual_zero, bias_low,
-                bias_high] = inputs;
-    const float bias = e.bias_type == DType::kF16 ? from_f16(bias_high)
-                                                  : __uint_as_float(bias_high << 16 | bias_low);
+    const auto [weight, x_scale, out_scale, residual_scale, out_zero, residual_zero, halves] = inputs;
+    const float bias = e.bias_value(halves);
     const bool clamps = e.activation.kind == ActivationKind::kClamp;
     const float input = p.x_encoding.scales.sample_stride ? 1 : x_scale;
     ChannelConstants c;
-    c.multiplier = weight * input * sum_unit<Kernel>();
+    c.multiplier = weight * input * sum_unit<Kernel>(p);
     c.addend = bias;
     c.lo = clamps ? e.activation.lo : -INFINITY;
     c.hi = clamps ? e.activation.hi : INFINITY;

@@ -12,6 +12,7 @@ from jaxquant.kernels import cost
 from jaxquant.kernels.attributes import activation_attribute
 from jaxquant.kernels.grid import MAX_TAPS
 from jaxquant.kernels.schedule import Loader, Schedule, schedules
+from jaxquant.kernels.skinny import Skinny, skinny_schedules
 from jaxquant.kernels.workload import Workload
 from jaxquant.native import Device
 from jaxquant.packing import STEP
@@ -29,7 +30,7 @@ class Choice:
     extra_channels: int = 0  # of zeros, added to a copy of x that is the workspace
 
 
-def as_choice(schedule: Schedule) -> Choice:
+def as_choice(schedule: Schedule | Skinny) -> Choice:
     return Choice(schedule.name, schedule=schedule.words())
 
 
@@ -46,10 +47,12 @@ def _obstacle(work: Workload) -> str | None:
     return None
 
 
-def _with_aligned_copy(best: Schedule, device: Device) -> Choice | None:
+def _with_aligned_copy(best: Schedule | Skinny, device: Device) -> Choice | None:
     """Unaligned rows are slow to load, so where many tiles read them, padding x first pays."""
     work = best.work
-    if best.loader != Loader.UNALIGNED or work.groups > 1 or work.is_compact:
+    if isinstance(best, Skinny) or best.loader != Loader.UNALIGNED:
+        return None
+    if work.groups > 1 or work.is_compact:
         return None
     if work.has_asymmetric_weights and work.is_integer:  # the sums of x would include the padding
         return None
@@ -66,8 +69,12 @@ def _with_aligned_copy(best: Schedule, device: Device) -> Choice | None:
     return Choice(f"{aligned.name}/padded", copy_bytes, (), aligned.words(), extra)
 
 
-def _fastest(work: Workload, device: Device, arch: int) -> Schedule | None:
-    return min(schedules(work, device, arch), key=cost.microseconds, default=None)
+def candidates(work: Workload, device: Device, arch: int) -> list[Schedule | Skinny]:
+    return [*schedules(work, device, arch), *skinny_schedules(work, device, arch)]
+
+
+def _fastest(work: Workload, device: Device, arch: int) -> Schedule | Skinny | None:
+    return min(candidates(work, device, arch), key=cost.microseconds, default=None)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,9 +1,11 @@
 """Estimates a schedule's time on an H100. `python -m benchmarks.tune` fits the constants."""
 
+import functools
 import math
 from typing import NamedTuple
 
 from jaxquant.kernels.schedule import Loader, Schedule, Sharing, Weights
+from jaxquant.kernels.skinny import CHUNK, Skinny
 from jaxquant.packing import STEP
 
 _CYCLES_PER_US = 1750
@@ -38,6 +40,22 @@ class Constants(NamedTuple):
     crowding: float = 0.226  # what a second consumer adds to the time of an epilogue
     cluster_room: float = 0.9  # the share of the chip that large clusters can use
     sharpness: float = 2.65  # how well limits that overlap hide each other
+    skinny_launch: float = 3500
+    skinny_latency: float = 1000
+    skinny_chunk: float = 70  # these six are issue slots of a warp for one chunk
+    skinny_gather: float = 50
+    skinny_row: float = 10
+    skinny_dequantize: float = 80
+    skinny_scale_row: float = 25
+    skinny_product: float = 6
+    skinny_alone: float = 3  # cycles for each slot, where no other warp hides latencies
+    skinny_l2_bytes_per_cycle: float = 45
+    skinny_all_l2_bytes_per_cycle: float = 3500
+    skinny_warp: float = 40
+    skinny_piece: float = 400
+    skinny_team: float = 20
+    skinny_split: float = 600
+    skinny_gather_start: float = 400
 
 
 FITTED = Constants()
@@ -86,13 +104,15 @@ def _loader_cycles(s: Schedule, c: Constants) -> float:
     return max(cycles, s.patches_padding * (c.patch_stage + c.patch_row * s.rows))
 
 
-def microseconds(s: Schedule, c: Constants = FITTED) -> float:
+def _slowest(c: Constants, *times: float) -> float:
+    return sum(time**c.sharpness for time in times) ** (1 / c.sharpness)
+
+
+def _core_cycles(s: Schedule, c: Constants) -> float:
     kernel, work = s.kernel, s.work
     together, rounds, stages, chunks = _load(s, c)
     streamed, sharing = s.weights == Weights.STREAMED, s.width // 64
-
-    def slowest(*times: float) -> float:
-        return sum(time**c.sharpness for time in times) ** (1 / c.sharpness)
+    slowest = functools.partial(_slowest, c)
 
     products = s.steps * work.x_bytes * max(kernel.pixels / 2, 16) * (1 + (kernel.sum == "affine"))
     arithmetic = (not work.is_integer) * s.steps * c.dequantize_step * work.x_bytes / 2
@@ -134,8 +154,43 @@ def microseconds(s: Schedule, c: Constants = FITTED) -> float:
         rows = min(s.width, s.merged * work.group_out * (len(s.grid.stacked) or 1))
         elements = max(s.grid.tap_counts) * s.grid.fold * work.group_in * rows / kernel.consumers
         busy += elements * c.rebuild_element * together
-    cycles = c.launch + slowest(busy, work.memory_bytes / c.memory_bytes_per_cycle)
-    return cycles / _CYCLES_PER_US
+    return c.launch + slowest(busy, work.memory_bytes / c.memory_bytes_per_cycle)
+
+
+def _skinny_cycles(s: Skinny, c: Constants) -> float:
+    work, slabs, rounds = s.work, s.kernel.slabs, s.rounds
+    usable = s.device.multiprocessors * (c.cluster_room if s.split > 2 else 1)
+    together = math.ceil(s.blocks / usable)
+    warps = s.across * s.teams * together
+    rows = min(s.kernel.pixels, work.out_pixels)
+    x_bytes = rows * min(work.group_in, CHUNK) * work.x_bytes
+
+    slots = c.skinny_chunk + s.gathers * c.skinny_gather
+    slots += math.ceil(rows * work.x_bytes / 4 / s.across) * c.skinny_row
+    slots += slabs * (
+        (not work.is_integer) * c.skinny_dequantize
+        + work.scale_arrays * work.scale_rows(CHUNK) * c.skinny_scale_row
+        + s.kernel.pixels / 8 * work.x_bytes * c.skinny_product * 4
+    )
+    block_bytes = s.chunks / s.split * (s.across * s.stage_bytes + x_bytes)
+    busy = _slowest(
+        c,
+        rounds * slots * c.skinny_alone,
+        rounds * slots * math.ceil(warps / 4),
+        rounds * c.skinny_latency / (s.stages - 1),
+        together * block_bytes / c.skinny_l2_bytes_per_cycle,
+        s.blocks * block_bytes / c.skinny_all_l2_bytes_per_cycle,
+    )
+    start = c.skinny_launch + warps * c.skinny_warp + s.gathers * c.skinny_gather_start
+    pieces = math.ceil(slabs * math.ceil(rows / 8) / (s.teams * s.split))
+    finish = pieces * (c.skinny_piece + s.teams * c.skinny_team) + (s.split > 1) * c.skinny_split
+    if s.blocks > usable * s.occupancy:
+        return (start + busy + finish) * 2
+    return start + _slowest(c, busy, work.memory_bytes / c.memory_bytes_per_cycle) + finish
+
+
+def microseconds(s: Schedule | Skinny, c: Constants = FITTED) -> float:
+    return (_skinny_cycles(s, c) if isinstance(s, Skinny) else _core_cycles(s, c)) / _CYCLES_PER_US
 
 
 def copy_microseconds(size: int) -> float:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from jaxquant.kernels.workload import Workload
 from jaxquant.problem import Axis
 
-# The room for these tables in a kernel's parameters; see `Plan` in common/tiling.h.
+# The room for these tables in a kernel's parameters; see `Grid` in common/grid.h.
 MAX_ENTRIES, MAX_TAPS, _MAX_ORIGIN = 184, 256, 2**15 - 1
 _MAX_STACK = 16
 
@@ -90,7 +90,7 @@ class Grid:
     def words(self) -> list[int]:
         phase_starts = [0, *itertools.accumulate(len(phase.passes) for phase in self.phases)]
         pass_starts = [0, *itertools.accumulate(len(one.taps) for one in self.passes)]
-        words: list[int] = []
+        words = [*self.pitch, len(self.phases), len(self.passes), pass_starts[-1]]
         for entries, starts in ((self.phases, phase_starts), (self.passes, pass_starts)):
             origins = [*(entry.origin for entry in entries), (0, 0, 0)]
             for origin, start in zip(origins, starts, strict=True):

@@ -121,11 +121,7 @@ class Schedule:
 
     @functools.cached_property
     def w_stage_bytes(self) -> int:
-        depth = self.steps * STEP
-        scale_rows = depth // math.gcd(self.work.scale_group or depth, depth)
-        return self.width * (
-            depth * self.kernel.bits // 8 + 4 * self.work.scale_arrays * scale_rows
-        )
+        return self.width * self.work.channel_bytes(self.steps * STEP, self.kernel.bits)
 
     @functools.cached_property
     def x_stage_bytes(self) -> int:
@@ -149,14 +145,8 @@ class Schedule:
             *(self.steps, self.rows, self.x_stages, self.w_stages),
             self.shared_bytes(self.x_stages, self.w_stages),
             *(self.merged * work.group_in, self.merged * work.group_out, grid.fold),
-            *(
-                grid.interleave or 1,
-                self.run,
-                self.patches_padding,
-                len(grid.stacked) or 1,
-                *grid.pitch,
-            ),
-            *(len(grid.phases), len(grid.passes), sum(grid.tap_counts), *grid.words()),
+            *(grid.interleave or 1, self.run, self.patches_padding, len(grid.stacked) or 1),
+            *grid.words(),
         )
 
     @property
@@ -218,7 +208,7 @@ def kernels_for(work: Workload, arch: int, rebuilt: bool = False) -> list[Kernel
     else:
         sums = ["grouped" if work.scale_arrays else "plain", "affine"]
     types = (arch, work.x_type, 8 if rebuilt else work.bits)
-    matching = [k for k in KERNELS if (k.arch, k.x_type, k.bits) == types]
+    matching = [k for k in KERNELS if (k.arch, k.x_type, k.bits) == types and not k.slabs]
     return next(filter(None, ([k for k in matching if k.sum == kind] for kind in sums)), [])
 
 

@@ -13,10 +13,11 @@ class Kernel:
     arch: int  # 90 for wgmma, 80 for mma.sync
     x_type: str
     bits: int
-    sum: Sum  # see `Sum` in common/tiling.h
+    sum: Sum  # see `Sum` in common/kernel_shape.h
     pixels: int  # of a tile
-    consumers: int  # warpgroups, of 64 output channels each
-    blocks: int  # that fit a multiprocessor's registers
+    consumers: int  # warpgroups of the core kernel; the most workers of a skinny one
+    blocks: int = 0  # of the core kernel, that fit a multiprocessor's registers
+    slabs: int = 0  # of 16 output channels, for each warp of a skinny kernel
 
     @property
     def max_steps(self) -> int:
@@ -32,12 +33,14 @@ class Kernel:
     @property
     def name(self) -> str:
         variant = "" if self.sum == "plain" else f"_{self.sum}"
-        tile = f"{64 * self.consumers}x{self.pixels}"
-        return f"sm{self.arch}_w{self.bits}_{self.x_type}{variant}_{tile}_b{self.blocks}"
+        tile = f"{64 * self.consumers}x{self.pixels}_b{self.blocks}"
+        if self.slabs:
+            tile = f"skinny_{16 * self.slabs}x{self.pixels}"
+        return f"sm{self.arch}_w{self.bits}_{self.x_type}{variant}_{tile}"
 
 
 def _family(
-    arch: int, x_types: str, bits: tuple[int, ...], sum: Sum, *tiles: tuple[int, int, int]
+    arch: int, x_types: str, bits: tuple[int, ...], sum: Sum, *tiles: tuple[int, ...]
 ) -> list[Kernel]:
     return [Kernel(arch, x, b, sum, *tile) for x in x_types.split() for b in bits for tile in tiles]
 
@@ -47,7 +50,21 @@ _NARROW = ((16, 1, 3), (16, 1, 2), (16, 2, 2), (32, 1, 2), (64, 1, 2))
 _WIDE = ((64, 2, 1), (128, 2, 1), (208, 2, 1), (256, 2, 1))
 _FEW = ((16, 1, 2), (64, 1, 2), (128, 2, 1))
 
+
+def _skinny(*tiles: tuple[int, int]) -> list[tuple[int, ...]]:
+    """One warp fewer leaves each thread of the larger tiles with 128 registers instead of 96."""
+    return [(pixels, 16 - (pixels * slabs > 16), 0, slabs) for pixels, slabs in tiles]
+
+
+_SKINNY = _skinny((8, 1), (8, 2), (16, 1), (16, 2), (32, 1), (32, 2))
+
 KERNELS = (
+    *_family(90, "s8", (8,), "plain", *_SKINNY),
+    *_family(90, "bf16", (4, 8), "plain", *_SKINNY),
+    *_family(90, "f16", (4, 8), "plain", *_skinny((8, 2), (16, 2), (32, 1))),
+    *_family(80, "bf16 f16", (4, 8), "plain", *_skinny((16, 2))),
+    *_family(80, "s8", (8,), "plain", *_skinny((16, 2))),
+    *_family(90, "s8", (4,), "grouped", *_skinny((8, 2), (16, 2), (32, 1))),
     *_family(90, "s8", (8,), "plain", *_NARROW, *_WIDE, (96, 2, 1), (224, 2, 1)),
     *_family(90, "bf16", (4, 8), "plain", *_NARROW, *_WIDE, (96, 2, 1)),
     *_family(90, "f16", (4, 8), "plain", *_FEW, (256, 2, 1)),

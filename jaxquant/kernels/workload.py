@@ -100,6 +100,13 @@ class Workload:
     def out_pixels(self) -> int:
         return self.batch * math.prod(self.out_sizes)
 
+    def scale_rows(self, depth: int) -> int:
+        return depth // math.gcd(self.scale_group or depth, depth)
+
+    def channel_bytes(self, depth: int, bits: int) -> int:
+        """Of one output channel's codes and scales, in a stage of this depth."""
+        return depth * bits // 8 + 4 * self.scale_arrays * self.scale_rows(depth)
+
     @property
     def memory_bytes(self) -> float:
         """The least that must cross the memory bus."""

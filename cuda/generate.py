@@ -36,9 +36,20 @@ def wgmma(kernel: Any) -> str:
   }}"""
 
 
+def core_members(kernel: Any) -> str:
+    return f"""  static constexpr int kBlocks = {kernel.blocks};
+  static constexpr bool kOverlap = {str(kernel.overlaps).lower()};
+{wgmma(kernel) if kernel.arch == 90 else ""}"""
+
+
 def source(kernel: Any) -> str:
     name = kernel.name
-    return f"""#include "cuda/core/kernel.cuh"
+    if kernel.slabs:
+        family, argument, bounds = "skinny", "SkinnyPlan", "(Kernel::kConsumers + 1) * 32, 1"
+    else:
+        family, argument, bounds = "core", "Launch", "(Kernel::kConsumers + 1) * 128, Kernel::kBlocks"
+    return f"""#include "cuda/{family}/kernel.cuh"
+#include "cuda/registry.h"
 
 namespace jq {{
 namespace {{
@@ -46,25 +57,23 @@ namespace {{
 struct Kernel {{
   static constexpr DType kType = DType::k{kernel.x_type.upper()};
   static constexpr Sum kSum = Sum::k{kernel.sum.title()};
-  static constexpr int kBits = {kernel.bits}, kPixels = {kernel.pixels};
+  static constexpr int kBits = {kernel.bits}, kPixels = {kernel.pixels}, kSlabs = {kernel.slabs};
   static constexpr int kConsumers = {kernel.consumers}, kSteps = {kernel.max_steps};
-  static constexpr int kBlocks = {kernel.blocks};
   static constexpr bool kIntegerSums = is_code(kType) && kSum == Sum::kPlain;
-  static constexpr bool kOverlap = {str(kernel.overlaps).lower()};
-{wgmma(kernel) if kernel.arch == 90 else ""}
+{"" if kernel.slabs else core_members(kernel)}
 }};
 
 }}  // namespace
 
-extern "C" __global__ void __launch_bounds__((Kernel::kConsumers + 1) * 128, Kernel::kBlocks)
-    {name}(const __grid_constant__ Launch launch) {{
-  contract<Kernel>(launch);
+extern "C" __global__ void __launch_bounds__({bounds})
+    {name}(const __grid_constant__ {argument} argument) {{
+  contract<Kernel>(argument);
 }}
 
-static const bool registered = register_core_kernel(
+static const bool registered = register_kernel(
     "{name}",
     {{{{{kernel.arch}, Kernel::kType, Kernel::kBits, Kernel::kSum, Kernel::kPixels,
-      Kernel::kConsumers, Kernel::kSteps}},
+      Kernel::kConsumers, Kernel::kSteps, Kernel::kSlabs}},
      reinterpret_cast<const void*>({name}), allow_all_shared_memory<{name}>}});
 
 }}  // namespace jq
