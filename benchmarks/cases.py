@@ -72,7 +72,7 @@ def _encoding(scheme: Scheme, shape: Shape = (), spread: float = 1) -> jq.QParam
 
 
 def _array(result: jax.Array | jq.QArray) -> jax.Array:
-    """The codes alone, as the peers return; XLA would copy a returned encoding from its argument."""
+    """The codes alone, as the peers return; XLA would copy an encoding from its argument."""
     return result.codes if isinstance(result, jq.QArray) else result
 
 

@@ -69,11 +69,8 @@ struct Parameter {
   const T* data;
   int32_t sample_stride, channel_stride;
 
-  JQ_INLINE int64_t index(int64_t sample, int channel) const {
-    return sample * sample_stride + channel * channel_stride;
-  }
   JQ_INLINE T at(int64_t sample, int channel, T absent) const {
-    return data ? data[index(sample, channel)] : absent;
+    return data ? data[sample * sample_stride + channel * channel_stride] : absent;
   }
 };
 

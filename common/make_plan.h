@@ -97,8 +97,8 @@ class PlanBuilder {
         plan_.stack_pixels[i] += i / phases % a.input_dilation * pixels;
       phases *= a.input_dilation, pixels *= a.out;
     }
-    require(phases == s_.stack && plan_.phase_count == 1 && p_.group_out == p_.out_channels && !p_.w_unit &&
-                s_.stack * p_.out_channels <= kConsumerChannels,
+    require(phases == s_.stack && plan_.phase_count == 1 && p_.group_out == p_.out_channels &&
+                !p_.w_unit && s_.stack * p_.out_channels <= kConsumerChannels,
             "these phases cannot be stacked");
   }
 

@@ -11,8 +11,8 @@ namespace jq {
 
 constexpr int kChunkSteps = 4, kChunk = kChunkSteps * kStep;
 constexpr int kGatheringPixels = 16;  // narrower kernels take only the rows of a matrix
-constexpr int kPieceBytes = 512;  // a warp's sums for one slab and eight pixels
-constexpr int kUnitBytes = 128;  // `w_unit` for a warp's channels
+constexpr int kPieceBytes = 512;      // a warp's sums for one slab and eight pixels
+constexpr int kUnitBytes = 128;       // `w_unit` for a warp's channels
 
 // The padding spreads the rows over the banks.
 JQ_INLINE constexpr int skinny_row_bytes(DType type) { return kChunk * size_of(type) + 16; }
@@ -24,8 +24,8 @@ struct SkinnySchedule {
 
 // Where a chunk lies.
 struct Chunk {
-  int32_t pass;     // which has one tap
-  int32_t channel;  // of x
+  int32_t pass;      // which has one tap
+  int32_t channel;   // of x
   uint32_t element;  // along the packed weights
 };
 
@@ -33,7 +33,7 @@ struct SkinnyTiling {
   SkinnySchedule schedule;
   int32_t workers, split_shift;
   int32_t team_multiplier;  // 2^16 / `across`, rounded up
-  int32_t gathers;          // or else there is one tap, and positions are pixels of x and the output
+  int32_t gathers;  // or else there is one tap, and positions are pixels of x and the output
   int32_t stage_bytes, warp_bytes, team_bytes, x_rings, inbox;
   Divisor tap_chunks, group_size;
   ScaleLayout scales;
@@ -75,8 +75,8 @@ struct SkinnyPlan : SkinnyTiling, Grid {
   void check(const KernelShape& kernel) const {
     const Problem& p = problem;
     const SkinnySchedule& s = schedule;
-    require(s.across >= 1 && s.teams >= 1 && s.across <= kernel.consumers / s.teams && s.stages >= 2 &&
-                s.stages <= 4,
+    require(s.across >= 1 && s.teams >= 1 && s.across <= kernel.consumers / s.teams &&
+                s.stages >= 2 && s.stages <= 4,
             "the schedule's sizes are out of range");
     require(s.split == 1 || ((s.split == 2 || s.split == 4 || s.split == 8) && kernel.arch >= 90),
             "this schedule cannot split the sum ", s.split, " ways");

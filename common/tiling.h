@@ -70,12 +70,12 @@ struct Plan : Grid {
   int32_t spatial_rank;     // of the im2col loader
   int32_t corner[kAxes];    // the least origin of a pass
   int32_t scales_by_tma;
-  int32_t resident_codes;    // the weights stay in shared memory and have no scales there
-  int32_t window_mask;       // elements in 16 bytes less one for the window loader, and otherwise 0
-  int32_t pixels, width;     // of a tile
-  int32_t run_blocks;        // stages that the run takes
-  int32_t store_unit;        // bytes of output that can be moved at once, or 0 for no staging
-  int32_t staged_size;       // of an output element if that unit is 16 bytes, or else 0
+  int32_t resident_codes;  // the weights stay in shared memory and have no scales there
+  int32_t window_mask;     // elements in 16 bytes less one for the window loader, and otherwise 0
+  int32_t pixels, width;   // of a tile
+  int32_t run_blocks;      // stages that the run takes
+  int32_t store_unit;      // bytes of output that can be moved at once, or 0 for no staging
+  int32_t staged_size;     // of an output element if that unit is 16 bytes, or else 0
   int32_t watches_nan;
   Route route;
   int32_t box_rows;                 // that TMA writes in a stage

@@ -47,7 +47,11 @@ def source(kernel: Any) -> str:
     if kernel.slabs:
         family, argument, bounds = "skinny", "SkinnyPlan", "(Kernel::kConsumers + 1) * 32, 1"
     else:
-        family, argument, bounds = "core", "Launch", "(Kernel::kConsumers + 1) * 128, Kernel::kBlocks"
+        family, argument, bounds = (
+            "core",
+            "Launch",
+            "(Kernel::kConsumers + 1) * 128, Kernel::kBlocks",
+        )
     return f"""#include "cuda/{family}/kernel.cuh"
 #include "cuda/registry.h"
 

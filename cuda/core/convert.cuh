@@ -153,7 +153,8 @@ class Converter {
     } else {
 #pragma unroll
       for (int i = 0; i < kPart; ++i) {
-        v[i] = sum_as_float<Kernel>(ptx::opaque(sums[kBegin * kPart + i])) * c_[i / 2 % 2].multiplier;
+        v[i] =
+            sum_as_float<Kernel>(ptx::opaque(sums[kBegin * kPart + i])) * c_[i / 2 % 2].multiplier;
       }
     }
   }

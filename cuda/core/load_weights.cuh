@@ -85,8 +85,8 @@ JQ_DEVICE void load_weights(const Block& block, const TensorMaps& maps) {
         ptx::copy_box(to, &maps.scales[0], tile.channel, group, full);
 #pragma unroll 1
         for (int i = 1; i <= extras; ++i) {
-          ptx::copy_box(to += plan.scales.rows * plan.scales.row_bytes, &maps.scales[i], tile.channel, group,
-                        full);
+          ptx::copy_box(to += plan.scales.rows * plan.scales.row_bytes, &maps.scales[i],
+                        tile.channel, group, full);
         }
       });
       return;

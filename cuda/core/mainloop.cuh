@@ -54,30 +54,12 @@ class Mainloop {
     }
   }
 
-  // Once for a block whose weights are resident: waits for them, and finds the corrections that
-  // all its tiles share.
-  JQ_DEVICE void settle(Corrections& shared) {
-    if (!has_own_loop()) return;
-    w_ring_.rewind();
-#pragma unroll 1
-    for (int chunk = 0; chunk < walk_.chunks; ++chunk, w_ring_.advance()) {
-      w_ring_.wait_until_full();
-      if constexpr (is_code(kType)) {
-#pragma unroll 2
-        for (int step = 0; has_x_zero() && step < plan_.schedule.steps; ++step) {
-          Fragments<kType, kBits, 1> weights;
-          weights.load_codes(block_.w_stage(w_ring_) + codes_offset_ + step * step_bytes(kBits),
-                             block_.lane);
-          add_to_channel_sums(weights);
-        }
-      }
-    }
-    if (is_code(kType) && has_x_zero()) shared = corrections();
-  }
-
   // Arrives at the named barrier `handover`, unless that is 0, once the last product is under way.
-  JQ_DEVICE void run(int handover, const Corrections& settled) {
+  // With resident weights, a block's first tile waits for them and finds the `settled` corrections
+  // that all its others share.
+  JQ_DEVICE void run(int handover, bool is_first, Corrections& settled) {
     handover_ = handover;
+    is_first_ = is_first;
     settled_ = settled;
     if (!plan_.streamed()) w_ring_.rewind();
 #pragma unroll
@@ -91,11 +73,12 @@ class Mainloop {
     if constexpr (kSum == Sum::kAffine) {
       if (plan_.problem.scale_groups == 1) flush_affine<int64_t>();
     }
+    settled = settled_;
   }
 
  private:
   // Resident codes need no barriers, scales or sums, which leaves a much shorter loop.
-  JQ_DEVICE bool has_own_loop() const { return kOverlap && plan_.resident_codes; }
+  JQ_DEVICE bool has_own_loop() const { return kOverlap && plan_.resident_codes && !is_first_; }
 
   JQ_DEVICE void start_from(const Corrections& corrections) {
 #pragma unroll
@@ -158,9 +141,9 @@ class Mainloop {
     has_begun_ = false;
     repeat<Fragments<kType, kBits, kSteps>>([&](auto& weights) { chunk<kForm>(weights); });
     if constexpr (Kernel::kIntegerSums && kForm == Form::kAffine) {
-      const Corrections correction = corrections();
+      settled_ = corrections();
 #pragma unroll
-      for (int i = 0; i < kSums; ++i) result_[i] -= correction.of[i / 2 % 2];
+      for (int i = 0; i < kSums; ++i) result_[i] -= settled_.of[i / 2 % 2];
     }
   }
 
@@ -228,14 +211,15 @@ class Mainloop {
     }
     if constexpr (is_code(kType)) {
       weights.load_codes(w_stage + codes_offset_, block_.lane);
-      if (kSum == Sum::kGrouped) load_group<Form::kScaled>(group_, plan_.scales, w_stage + scales_offset_);
+      if (kSum == Sum::kGrouped)
+        load_group<Form::kScaled>(group_, plan_.scales, w_stage + scales_offset_);
       if (kSum == Sum::kAffine && plan_.scales.rows) {
         load_group<Form::kAffine>(group_, plan_.scales, w_stage + scales_offset_);
       }
       if (kForm == Form::kAffine) add_to_channel_sums(weights);
     } else {
-      weights.template load_floats<kForm>(plan_.scales, w_stage + codes_offset_, w_stage + scales_offset_,
-                                          per_unit_);
+      weights.template load_floats<kForm>(plan_.scales, w_stage + codes_offset_,
+                                          w_stage + scales_offset_, per_unit_);
     }
     begin_products(weights);
     add_products<kRowBytes>(weights.a, rows);
@@ -336,7 +320,7 @@ class Mainloop {
   uint32_t (&result_)[kSums];
   Walk walk_;
   Tap tap_;
-  bool must_fence_, has_begun_;
+  bool is_first_, must_fence_, has_begun_;
   int handover_;
   uint32_t codes_offset_, scales_offset_;
   uint32_t finished_stage_ = 0;  // the barrier of a stage of x that only pending products read

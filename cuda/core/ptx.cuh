@@ -23,7 +23,8 @@ constexpr bool kHopper = false;
 
 template <typename T>
 JQ_DEVICE T& shared(uint32_t address) {
-  // nvcc 13.0 never finishes compiling a plain byte access through this conversion.
+  // nvcc 13.0 never finishes compiling a byte access through this conversion, nor some wider ones.
+  // Those use the loads and stores below.
   static_assert(sizeof(T) > 1, "use load_byte or store_byte");
   return *static_cast<T*>(__cvta_shared_to_generic(address));
 }
@@ -36,7 +37,10 @@ JQ_DEVICE uint32_t load_byte(uint32_t address) {
 
 JQ_DEVICE float2 load_floats(uint32_t address) {
   float2 pair;
-  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(pair.x), "=f"(pair.y) : "r"(address) : "memory");
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];"
+               : "=f"(pair.x), "=f"(pair.y)
+               : "r"(address)
+               : "memory");
   return pair;
 }
 

@@ -82,7 +82,8 @@ class Tables {
   JQ_DEVICE bool fill_channel(int row, const ChannelInputs& inputs) const {
     const Problem& p = plan_.problem;
     const Epilogue& e = p.epilogue;
-    const auto [weight, x_scale, out_scale, residual_scale, out_zero, residual_zero, halves] = inputs;
+    const auto [weight, x_scale, out_scale, residual_scale, out_zero, residual_zero, halves] =
+        inputs;
     const float bias = e.bias_value(halves);
     const bool clamps = e.activation.kind == ActivationKind::kClamp;
     const float input = p.x_encoding.scales.sample_stride ? 1 : x_scale;

@@ -14,8 +14,9 @@ struct OutputRow {
 JQ_DEVICE OutputRow output_row(const SkinnyPlan& plan, const Seat& seat) {
   const int position = ptx::opaque(seat.position + seat.lane);
   const GridPoint point = plan.point(position);
-  return {plan.gathers ? plan.output_pixel(point, plan.phase(seat.phase))
-          : position < plan.positions ? position : -1,
+  return {plan.gathers                ? plan.output_pixel(point, plan.phase(seat.phase))
+          : position < plan.positions ? position
+                                      : -1,
           plan.real_sample(point)};
 }
 
@@ -30,26 +31,15 @@ class Finisher {
   // Brings all that the tile's epilogue reads into the L1 cache.
   JQ_DEVICE void prefetch() const {
     const Epilogue& e = p_.epilogue;
-    const int end = least(seat_.channel + plan_.schedule.across * Kernel::kSlabs * kSlab,
-                          p_.out_channels);
-    const auto fetch = [&](const void* array, int64_t index, int size) {
-      if (array) ptx::prefetch(static_cast<const char*>(array) + index * size);
-    };
-    const auto fetch_encoding = [&](const Encoding& encoding, int channel) {
-      fetch(encoding.scales.data, encoding.scales.index(0, channel), 4);
-      fetch(encoding.zeros.data, encoding.zeros.index(0, channel), 4);
-    };
-    const int channel = least(seat_.channel + seat_.lane * (Kernel::kSlabs * 8), end - 1);
-    fetch(p_.w_unit ? p_.w_unit : p_.w_scale, channel, 4);
-    fetch(e.bias, channel, size_of(e.bias_type));
-    fetch(p_.x_encoding.scales.data, p_.x_encoding.scales.index(sample_, 0), 4);
-    fetch_encoding(e.out_encoding, channel);
-    if (!e.residual) return;
-    fetch_encoding(e.residual_encoding, channel);
-    if (pixel_ < 0 || seat_.lane >= Kernel::kPixels) return;
+    const int end =
+        least(seat_.channel + plan_.schedule.across * Kernel::kSlabs * kSlab, p_.out_channels);
+    prefetch_channel(p_, least(seat_.channel + seat_.lane * (Kernel::kSlabs * 8), end - 1));
+    if (!e.residual || pixel_ < 0 || seat_.lane >= Kernel::kPixels) return;
 #pragma unroll 1
-    for (int at = seat_.channel; at < end; at += kSlab)
-      fetch(e.residual, int64_t{pixel_} * p_.out_channels + at, size_of(e.residual_type));
+    for (int at = seat_.channel; at < end; at += kSlab) {
+      ptx::prefetch(static_cast<const char*>(e.residual) +
+                    (int64_t{pixel_} * p_.out_channels + at) * size_of(e.residual_type));
+    }
   }
 
   // The usual cases get copies of the general code in which their options are constants.

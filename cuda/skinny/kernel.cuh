@@ -6,7 +6,7 @@
 
 namespace jq {
 
-// Sums are added in a fixed order, so every run gives the same bits.
+// Of partial sums in shared memory. Their order is fixed, so every run gives the same bits.
 template <typename Kernel>
 JQ_DEVICE uint4 add_up(uint32_t first, int count, int stride) {
   uint4 total = ptx::shared<uint4>(first);
@@ -27,7 +27,8 @@ template <typename Kernel, typename Meanwhile>
 JQ_DEVICE void work(const SkinnyPlan& plan, const Seat& seat, Meanwhile meanwhile) {
   const auto run = [&](auto form) JQ_INLINED {
     if constexpr (Kernel::kPixels >= kGatheringPixels) {
-      if (plan.gathers) return Worker<Kernel, decltype(form)::value, true>(plan, seat).run(meanwhile);
+      if (plan.gathers)
+        return Worker<Kernel, decltype(form)::value, true>(plan, seat).run(meanwhile);
     }
     Worker<Kernel, decltype(form)::value, false>(plan, seat).run(meanwhile);
   };
@@ -117,7 +118,7 @@ JQ_DEVICE void contract(const SkinnyPlan& plan) {
     if (JQ_RARELY(is_scout)) {
       settle();
       if (s.flags & 1) return;
-      Finisher<Kernel>(plan, seat, row).prefetch();
+      Finisher<Kernel>(plan, Seat::of<Kernel>(plan, 0), row).prefetch();
       if (s.flags & 4) return;
     } else {
       work<Kernel>(plan, seat, settle);

@@ -9,7 +9,8 @@ namespace jq {
 template <typename Kernel, Form kForm, bool kGathers>
 class Worker {
   static constexpr DType kType = Kernel::kType;
-  static constexpr int kBits = Kernel::kBits, kSlabs = Kernel::kSlabs, kEights = Kernel::kPixels / 8;
+  static constexpr int kBits = Kernel::kBits, kSlabs = Kernel::kSlabs,
+                       kEights = Kernel::kPixels / 8;
   using Loader = ChunkLoader<Kernel, kForm, kGathers>;
   static constexpr int kSlabBytes = Loader::kSlabBytes, kRowBytes = Loader::kRowBytes;
   using Sums = uint32_t[kSlabs][kEights][4];
@@ -101,7 +102,8 @@ class Worker {
       if constexpr (is_code(kType)) {
         weights[s].load_codes(codes + s * kSlabBytes, seat_.lane);
       } else {
-        const float2 unit = kForm == Form::kCodes ? float2{} : ptx::load_floats(units_ + s * kSlab * 4);
+        const float2 unit =
+            kForm == Form::kCodes ? float2{} : ptx::load_floats(units_ + s * kSlab * 4);
         weights[s].template load_floats<kForm>(layout, codes + s * kSlabBytes,
                                                scales + s * kSlab * 4,
                                                {invert_unit(unit.x), invert_unit(unit.y)});

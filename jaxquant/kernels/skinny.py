@@ -72,7 +72,9 @@ class Skinny:
     @property
     def occupancy(self) -> int:
         """Blocks that fit a multiprocessor."""
-        room = (self.device.shared_memory + _RESERVED_BYTES) // (self.shared_bytes + _RESERVED_BYTES)
+        room = (self.device.shared_memory + _RESERVED_BYTES) // (
+            self.shared_bytes + _RESERVED_BYTES
+        )
         warps = self.kernel.consumers // 4 * 4 + 4  # that the registers hold
         return min(room, warps // (self.across * self.teams + 1))
 
