@@ -60,7 +60,9 @@ JQ_INLINE int round_to_code(float scaled, int zero, int lo, int hi) {
 }
 
 JQ_INLINE int requantize(float value, float scale, int zero, int lo, int hi) {
-  return round_to_code(value / scale, zero, lo, hi);
+  // A GPU's division takes its slow path for zero, which a ReLU makes common.
+  const float quotient = (value == 0 ? scale : value) / scale;
+  return round_to_code(value == 0 ? 0 : quotient, zero, lo, hi);
 }
 
 // A scale or zero point that may vary by sample, by channel or both. Absent data reads as `absent`.

@@ -97,6 +97,7 @@ JQ_DEVICE void contract(const Launch& launch) {
   if (warp < 0) init_barriers<Kernel::kConsumers * 4>(plan, base, warp + Kernel::kConsumers * 4);
   const bool is_second = Kernel::kConsumers == 2 && warp >> 2 == -1;
   const Block block(plan, base, is_second && !plan.cooperative());
+  if (Kernel::kBits == 8 && warp == 1 && JQ_RARELY(plan.rebuilt())) prefetch_slabs(block);
   if (warp == 2) prefetch_channel(plan.problem, block.first_tile.channel + block.lane * 4);
   __syncthreads();
   constexpr int kWarpgroups = Kernel::kConsumers + 1;

@@ -22,7 +22,7 @@ class Mainloop {
   static constexpr int kBits = Kernel::kBits, kSums = Kernel::kPixels / 2;
   static constexpr Sum kSum = Kernel::kSum;
   // With two sets of fragments, one chunk is dequantized while the last one is multiplied.
-  static constexpr bool kOverlap = ptx::kHopper && kSum == Sum::kPlain && Kernel::kOverlap;
+  static constexpr bool kOverlap = ptx::kHopper && kSum != Sum::kAffine && Kernel::kOverlap;
   // wgmma's first product can replace the sums, which saves clearing them.
   static constexpr bool kOverwrites = ptx::kHopper && kSum == Sum::kPlain;
 
@@ -77,9 +77,6 @@ class Mainloop {
   }
 
  private:
-  // Resident codes need no barriers, scales or sums, which leaves a much shorter loop.
-  JQ_DEVICE bool has_own_loop() const { return kOverlap && plan_.resident_codes && !is_first_; }
-
   JQ_DEVICE void start_from(const Corrections& corrections) {
 #pragma unroll
     for (int i = 0; i < kSums; ++i) {
@@ -99,8 +96,9 @@ class Mainloop {
     if constexpr (kSteps > 1) {
       if (plan_.schedule.steps < kSteps) return choose_steps<kSteps / 2>();
     }
-    if constexpr (kOverlap) {
-      if (has_own_loop()) return resident_loop<kSteps>();
+    if constexpr (kOverlap && kSum == Sum::kPlain) {
+      // Resident codes need no barriers, scales or sums, which leaves a much shorter loop.
+      if (plan_.resident_codes && !is_first_) return resident_loop<kSteps>();
     }
     if constexpr (is_code(kType)) {
       // Under codes, kAffine stands for keeping the sums of the weights.
@@ -127,7 +125,7 @@ class Mainloop {
     hand_over();
     if constexpr (kOverlap) {
       ptx::wgmma_wait<0>();
-      ptx::pin(result_);
+      ptx::pin(kSum == Sum::kPlain ? result_ : products_);
       ptx::barrier_arrive(finished_stage_, finished_stage_);
       // Never stored. Without a use, ptxas finds `second` undefined at the first wait, keeps its
       // registers from the start of the kernel, and runs out of them.
@@ -140,6 +138,7 @@ class Mainloop {
     if (!kOverwrites) start_from({});
     has_begun_ = false;
     repeat<Fragments<kType, kBits, kSteps>>([&](auto& weights) { chunk<kForm>(weights); });
+    if constexpr (kSum == Sum::kGrouped) flush_grouped<kForm == Form::kAffine>();
     if constexpr (Kernel::kIntegerSums && kForm == Form::kAffine) {
       settled_ = corrections();
 #pragma unroll
@@ -211,12 +210,11 @@ class Mainloop {
     }
     if constexpr (is_code(kType)) {
       weights.load_codes(w_stage + codes_offset_, block_.lane);
-      if (kSum == Sum::kGrouped)
-        load_group<Form::kScaled>(group_, plan_.scales, w_stage + scales_offset_);
       if (kSum == Sum::kAffine && plan_.scales.rows) {
         load_group<Form::kAffine>(group_, plan_.scales, w_stage + scales_offset_);
       }
       if (kForm == Form::kAffine) add_to_channel_sums(weights);
+      if constexpr (kSum == Sum::kGrouped) next_group<kForm == Form::kAffine>(weights, w_stage);
     } else {
       weights.template load_floats<kForm>(plan_.scales, w_stage + codes_offset_,
                                           w_stage + scales_offset_, per_unit_);
@@ -228,9 +226,8 @@ class Mainloop {
     w_ring_.advance();
     terms_ += walk_.elements(plan_);
     end_chunk(tap_.ends_pass());
-    if constexpr (kSum != Sum::kPlain) ptx::pin(products_);
-    if constexpr (kSum == Sum::kGrouped) flush_grouped<kForm == Form::kAffine>();
     if constexpr (kSum == Sum::kAffine) {
+      ptx::pin(products_);
       ptx::pin(x_sums_);
       if (plan_.problem.scale_groups > 1) flush_affine<int32_t>();
     }
@@ -285,13 +282,26 @@ class Mainloop {
     return {{x_zero_[0] * take_channel_sum(0), x_zero_[1] * take_channel_sum(1)}};
   }
 
-  // Scales the integer sums since the last flush and adds them to the result.
+  // A chunk's products are scaled only once the next one's weights are in registers, so that
+  // loading those overlaps the products.
+  template <bool kHasZero, typename Weights>
+  JQ_DEVICE void next_group(Weights& weights, uint32_t w_stage) {
+    const float2 scales = ptx::load_floats(w_stage + scales_offset_);
+    const Corrections correction = kHasZero ? corrections() : Corrections{};
+    weights.for_each([](uint32_t& value) { value = ptx::opaque(value); });
+    flush_grouped<kHasZero>();
+    group_[0].scale = scales.x, group_[1].scale = scales.y, group_correction_ = correction;
+  }
+
   template <bool kHasZero>
   JQ_DEVICE void flush_grouped() {
-    const Corrections correction = kHasZero ? corrections() : Corrections{};
+    ptx::wgmma_wait<0>();
+    ptx::pin(products_);
 #pragma unroll
-    for (int i = 0; i < kSums; ++i)
-      add_scaled<kBits>(result_[i], products_[i] - correction.of[i / 2 % 2], group_[i / 2 % 2]);
+    for (int i = 0; i < kSums; ++i) {
+      const uint32_t excess = kHasZero ? group_correction_.of[i / 2 % 2] : 0;
+      add_scaled<kBits>(result_[i], products_[i] - excess, group_[i / 2 % 2]);
+    }
   }
 
   template <typename Wide>
@@ -326,7 +336,7 @@ class Mainloop {
   uint32_t finished_stage_ = 0;  // the barrier of a stage of x that only pending products read
   float per_unit_[2] = {1, 1};   // holds the units until `run`
   GroupScale group_[2];
-  Corrections settled_;
+  Corrections settled_, group_correction_;
   uint32_t ones_[4] = {0x01010101, 0x01010101, 0x01010101, 0x01010101};
   int x_zero_[2] = {}, w_sums_[4] = {}, terms_ = 0;
   uint32_t products_[kSums], x_sums_[kSums];

@@ -42,8 +42,7 @@ class Constants(NamedTuple):
     sharpness: float = 2.65  # how well limits that overlap hide each other
     skinny_launch: float = 3500
     skinny_latency: float = 1000
-    skinny_chunk: float = 70  # these six are issue slots of a warp for one chunk
-    skinny_gather: float = 50
+    skinny_chunk: float = 70  # these five are issue slots of a warp for one chunk
     skinny_row: float = 10
     skinny_dequantize: float = 80
     skinny_scale_row: float = 25
@@ -55,7 +54,6 @@ class Constants(NamedTuple):
     skinny_piece: float = 400
     skinny_team: float = 20
     skinny_split: float = 600
-    skinny_gather_start: float = 400
 
 
 FITTED = Constants()
@@ -165,7 +163,7 @@ def _skinny_cycles(s: Skinny, c: Constants) -> float:
     rows = min(s.kernel.pixels, work.out_pixels)
     x_bytes = rows * min(work.group_in, CHUNK) * work.x_bytes
 
-    slots = c.skinny_chunk + s.gathers * c.skinny_gather
+    slots = c.skinny_chunk
     slots += math.ceil(rows * work.x_bytes / 4 / s.across) * c.skinny_row
     slots += slabs * (
         (not work.is_integer) * c.skinny_dequantize
@@ -181,7 +179,7 @@ def _skinny_cycles(s: Skinny, c: Constants) -> float:
         together * block_bytes / c.skinny_l2_bytes_per_cycle,
         s.blocks * block_bytes / c.skinny_all_l2_bytes_per_cycle,
     )
-    start = c.skinny_launch + warps * c.skinny_warp + s.gathers * c.skinny_gather_start
+    start = c.skinny_launch + warps * c.skinny_warp
     pieces = math.ceil(slabs * math.ceil(rows / 8) / (s.teams * s.split))
     finish = pieces * (c.skinny_piece + s.teams * c.skinny_team) + (s.split > 1) * c.skinny_split
     if s.blocks > usable * s.occupancy:

@@ -1,20 +1,19 @@
-"""Every way in which a skinny kernel can run a contraction with few pixels."""
+"""Every way in which a skinny kernel can run a product of matrices with few rows."""
 
 import itertools
-import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from jaxquant.kernels.grid import Grid, make_grid
 from jaxquant.kernels.table import KERNELS, Kernel
 from jaxquant.kernels.workload import Workload
 from jaxquant.native import Device
-from jaxquant.packing import SLAB
+from jaxquant.packing import SLAB, STEP
+from jaxquant.problem import Axis
 
 CHUNK = 128  # elements of the sum
 _PIECE_BYTES, _UNIT_BYTES = 512, 128
-_GATHERING_PIXELS = 16
 _RESERVED_BYTES = 1024
+_MAX_INDEX = 2**29  # of a scale, or of a byte in a slab
 
 
 @dataclass(frozen=True)
@@ -23,14 +22,11 @@ class Skinny:
 
     work: Workload
     kernel: Kernel
-    grid: Grid
     device: Device
     across: int  # warps of a team, each with slabs of its own
     teams: int  # of a block, each with chunks of its own
     split: int  # blocks of a cluster that share the sum of a tile
     stages: int
-    gathers: bool  # or else x is a plain matrix
-    flags: int = 0
 
     @property
     def width(self) -> int:
@@ -39,17 +35,16 @@ class Skinny:
 
     @property
     def tile_rows(self) -> int:
-        return -(-self.work.batch * math.prod(self.grid.pitch) // self.kernel.pixels)
+        return -(-self.work.out_pixels // self.kernel.pixels)
 
     @property
     def blocks(self) -> int:
         columns = -(-self.work.group_out // self.width)
-        return self.tile_rows * columns * len(self.grid.phases) * self.split
+        return self.tile_rows * columns * self.split
 
     @property
     def chunks(self) -> int:
-        """Of a tile in the longest phase."""
-        return max(self.grid.tap_counts) * -(-self.work.group_in // CHUNK)
+        return -(-self.work.group_in // CHUNK)
 
     @property
     def rounds(self) -> int:
@@ -79,9 +74,8 @@ class Skinny:
         return min(room, warps // (self.across * self.teams + 1))
 
     def words(self) -> tuple[int, ...]:
-        """`SkinnySchedule` of common/skinny.h, followed by the grid."""
-        sizes = (self.across, self.teams, self.split, self.stages, self.shared_bytes, self.flags)
-        return (*sizes, *self.grid.words())
+        """`SkinnySchedule` of common/skinny.h."""
+        return self.across, self.teams, self.split, self.stages, self.shared_bytes
 
     @property
     def name(self) -> str:
@@ -91,6 +85,10 @@ class Skinny:
 
 def skinny_kernels_for(work: Workload, arch: int) -> list[Kernel]:
     if work.groups > 1 or work.is_compact or work.group_in * work.x_bytes % 16:
+        return []
+    if any(replace(axis, dilation=1, flip=False) != Axis(1) for axis in work.axes):
+        return []
+    if work.group_in * max(work.group_out // STEP, SLAB) > _MAX_INDEX:
         return []
     if work.is_integer and (
         work.has_asymmetric_weights or work.x_zero_by_sample or (work.scale_group or 0) % CHUNK
@@ -102,22 +100,17 @@ def skinny_kernels_for(work: Workload, arch: int) -> list[Kernel]:
 
 
 def skinny_schedules(work: Workload, device: Device, arch: int) -> Iterator[Skinny]:
-    kernels = skinny_kernels_for(work, arch)
-    grid = make_grid(work, halo_axes=0, folded=False, interleave=0) if kernels else None
-    if grid is None:
-        return
-    gathers = work.taps > 1 or work.sizes != work.out_sizes or not grid.is_identity(work)
-    if gathers:
-        kernels = [k for k in kernels if k.pixels >= _GATHERING_PIXELS]
+    """Those whose blocks all run at once."""
     slabs = -(-work.group_out // SLAB)
-    splits = (1, 2, 4, 8) if arch == 90 else (1,)
-    for kernel, across, teams, split, stages in itertools.product(
-        kernels, (1, 2, 3, 4, 7, 8, 14), (1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 15, 16), splits, (2, 3, 4)
+    splits = (1, 2, 4) if arch == 90 else (1,)
+    for kernel, across, teams, split in itertools.product(
+        skinny_kernels_for(work, arch), (1, 2, 3, 4, 7), range(1, 9), splits
     ):
         if across * teams > kernel.consumers or (across - 1) * kernel.slabs >= slabs:
             continue
-        s = Skinny(work, kernel, grid, device, across, teams, split, stages, gathers)
-        if teams * split > max(s.chunks, 1) or stages > max(s.rounds, 1) + 1:
-            continue
-        if s.blocks <= s.occupancy * device.multiprocessors:
+        for stages in (2, 3, 4):
+            s = Skinny(work, kernel, device, across, teams, split, stages)
+            has_work = teams * split <= s.chunks and stages <= s.rounds + 1
+            if not has_work or s.blocks > s.occupancy * device.multiprocessors:
+                break
             yield s

@@ -49,22 +49,17 @@ def _family(
 _NARROW = ((16, 1, 3), (16, 1, 2), (16, 2, 2), (32, 1, 2), (64, 1, 2))
 _WIDE = ((64, 2, 1), (128, 2, 1), (208, 2, 1), (256, 2, 1))
 _FEW = ((16, 1, 2), (64, 1, 2), (128, 2, 1))
-
-
-def _skinny(*tiles: tuple[int, int]) -> list[tuple[int, ...]]:
-    """One warp fewer leaves each thread of the larger tiles with 128 registers instead of 96."""
-    return [(pixels, 16 - (pixels * slabs > 16), 0, slabs) for pixels, slabs in tiles]
-
-
-_SKINNY = _skinny((8, 1), (8, 2), (16, 1), (16, 2), (32, 1), (32, 2))
+# Skinny tiles are (pixels, workers, 0, slabs).
+_SKINNY = ((8, 16, 0, 2), (16, 16, 0, 2))
+_SKINNIEST = ((8, 16, 0, 1), (16, 16, 0, 1))
 
 KERNELS = (
-    *_family(90, "s8", (8,), "plain", *_SKINNY),
-    *_family(90, "bf16", (4, 8), "plain", *_SKINNY),
-    *_family(90, "f16", (4, 8), "plain", *_skinny((8, 2), (16, 2), (32, 1))),
-    *_family(80, "bf16 f16", (4, 8), "plain", *_skinny((16, 2))),
-    *_family(80, "s8", (8,), "plain", *_skinny((16, 2))),
-    *_family(90, "s8", (4,), "grouped", *_skinny((8, 2), (16, 2), (32, 1))),
+    *_family(90, "s8", (8,), "plain", *_SKINNY, *_SKINNIEST),
+    *_family(90, "bf16", (4, 8), "plain", *_SKINNY, *_SKINNIEST),
+    *_family(90, "f16", (4, 8), "plain", *_SKINNY),
+    *_family(90, "s8", (4,), "grouped", *_SKINNY),
+    *_family(80, "bf16 f16", (4, 8), "plain", *_SKINNY),
+    *_family(80, "s8", (8,), "plain", *_SKINNY),
     *_family(90, "s8", (8,), "plain", *_NARROW, *_WIDE, (96, 2, 1), (224, 2, 1)),
     *_family(90, "bf16", (4, 8), "plain", *_NARROW, *_WIDE, (96, 2, 1)),
     *_family(90, "f16", (4, 8), "plain", *_FEW, (256, 2, 1)),
