@@ -13,7 +13,7 @@ import os
 import random
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -24,26 +24,31 @@ from jaxquant import native
 from jaxquant.forcing import forced, workload_of
 from jaxquant.kernels import cost
 from jaxquant.kernels.contraction import as_choice, candidates
-from jaxquant.kernels.schedule import Schedule
+from jaxquant.kernels.cost import AnySchedule
+from jaxquant.kernels.depthwise import Depthwise
 from jaxquant.kernels.skinny import Skinny
 from jaxquant.kernels.workload import Workload
 from jaxquant.problem import Axis
 
-Measured = dict[str, list[tuple[Schedule | Skinny, float]]]
+Measured = dict[str, list[tuple[AnySchedule, float]]]
 
 
-def label(schedule: Schedule | Skinny) -> str:
+def label(schedule: AnySchedule) -> str:
     s = schedule
+    if isinstance(s, Depthwise):
+        return f"{s.name} quads={s.quads} occupancy={s.occupancy}"
     if isinstance(s, Skinny):
         return f"{s.name} stages={s.stages}"
     return f"{s.name} halo={s.grid.halo} pitch={s.grid.pitch} steps={s.steps} merged={s.merged}"
 
 
-def sample(work: Workload, best: int, arch: int) -> list[Schedule | Skinny]:
+def sample(work: Workload, best: int, arch: int) -> list[AnySchedule]:
     """The model's favourites, each kernel's best, and a few from further down."""
     ranked = sorted(candidates(work, native.device_for("cuda"), arch), key=cost.microseconds)
     near = [s for s in ranked if cost.microseconds(s) < 2 * cost.microseconds(ranked[0])]
-    chosen = ranked[: best // 2] + list({s.kernel: s for s in reversed(near)}.values())
+    chosen = ranked[: best // 2] + list(
+        {s.name.partition("/")[0]: s for s in reversed(near)}.values()
+    )
     chosen += random.Random(0).sample(near, len(near))
     return list({label(s): s for s in chosen}.values())[:best]
 
@@ -103,13 +108,18 @@ def regret(measured: Measured, c: cost.Constants) -> float:
     )
 
 
-def fit(measured: Measured) -> cost.Constants:
+def fit(measured: Measured, prefix: str = "") -> cost.Constants:
+    """Changes only the constants whose names start with `prefix`."""
     from scipy.optimize import least_squares
 
-    start = np.log(cost.FITTED)
+    names = [name for name in cost.FITTED._fields if name.startswith(prefix)]
+    start = np.log([getattr(cost.FITTED, name) for name in names])
+
+    def with_values(values: Iterable[float]) -> cost.Constants:
+        return cost.FITTED._replace(**dict(zip(names, values, strict=True)))
 
     def residuals(logs: np.ndarray) -> np.ndarray:
-        constants = cost.Constants(*map(math.exp, logs))
+        constants = with_values(map(math.exp, logs))
         errors = [0.1 * (logs - start)]
         for timed in measured.values():
             times = np.array([t for _, t in timed])
@@ -120,12 +130,12 @@ def fit(measured: Measured) -> cost.Constants:
         return np.concatenate(errors)
 
     logs = least_squares(residuals, start, loss="soft_l1", f_scale=0.05, max_nfev=20).x
-    return cost.Constants(*(float(f"{math.exp(value):.3g}") for value in logs))
+    return with_values(float(f"{math.exp(value):.3g}") for value in logs)
 
 
 def print_fit(args: argparse.Namespace) -> None:
     measured = read_sweeps(args.sweeps)
-    fitted = fit(measured)
+    fitted = fit(measured, args.only)
     print(
         f"chosen / fastest: {regret(measured, cost.FITTED):.3f} -> {regret(measured, fitted):.3f}"
     )
@@ -146,6 +156,7 @@ def main() -> None:
     sweeping.add_argument("--arch", type=int, choices=(80, 90), default=90)
     fitting.set_defaults(run=print_fit)
     fitting.add_argument("sweeps", nargs="+")
+    fitting.add_argument("--only", default="", help="fit the constants with this prefix")
     args = parser.parse_args()
     args.run(args)
 

@@ -82,6 +82,7 @@ struct Encoding {
 
   JQ_INLINE float scale(int64_t sample, int channel) const { return scales.at(sample, channel, 1); }
   JQ_INLINE int zero(int64_t sample, int channel) const { return zeros.at(sample, channel, 0); }
+  JQ_INLINE bool varies_by_sample() const { return scales.sample_stride | zeros.sample_stride; }
 };
 
 struct BiasHalves {

@@ -10,8 +10,8 @@
 namespace jq {
 
 constexpr int kChunkSteps = 4, kChunk = kChunkSteps * kStep;
-constexpr int kPieceBytes = 512;      // a warp's sums for one slab and eight pixels
-constexpr int kUnitBytes = 128;       // `w_unit` for a warp's channels
+constexpr int kPieceBytes = 512;  // a warp's sums for one slab and eight pixels
+constexpr int kUnitBytes = 128;   // `w_unit` for a warp's channels
 
 // The padding spreads the rows over the banks.
 JQ_INLINE constexpr int skinny_row_bytes(DType type) { return kChunk * size_of(type) + 16; }

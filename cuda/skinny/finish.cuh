@@ -12,7 +12,7 @@ class Finisher {
 
  public:
   JQ_DEVICE Finisher(const SkinnyPlan& plan, const Seat& seat)
- : plan_(plan), p_(plan.problem), seat_(seat) {}
+      : plan_(plan), p_(plan.problem), seat_(seat) {}
 
   // Brings all that the tile's epilogue reads into the L1 cache.
   JQ_DEVICE void prefetch() const {
@@ -71,7 +71,8 @@ class Finisher {
         bits[j] = Kernel::kIntegerSums && e.out_type == DType::kS32
                       ? static_cast<int>(sum) >> (8 - Kernel::kBits)
                       : e.finish(value, sample, channel, index);
-        indices[j] = stores && pixel == first_pixel + i % 2 && channel == first + i / 2 ? index : -1;
+        indices[j] =
+            stores && pixel == first_pixel + i % 2 && channel == first + i / 2 ? index : -1;
       }
 #pragma unroll
       for (int j = 0; j < kUnroll; ++j) {

@@ -71,8 +71,8 @@ class ChunkLoader {
     rows_ = ptx::opaque(least(plan.pixels - seat.pixel, Kernel::kPixels));
     x_to_ = ptx::opaque(seat.x_ring(plan) + lane % kRowLanes * 16);
     x_left_ = ptx::opaque(p_.in_channels - element);
-    x_ = ptx::opaque(static_cast<const uint8_t*>(p_.x) + element * kSize +
-                     pixel_offset(seat.pixel));
+    x_ =
+        ptx::opaque(static_cast<const uint8_t*>(p_.x) + element * kSize + pixel_offset(seat.pixel));
   }
 
   JQ_DEVICE void load_units() const {
