@@ -123,10 +123,14 @@ def fit(measured: Measured, prefix: str = "") -> cost.Constants:
         errors = [0.1 * (logs - start)]
         for timed in measured.values():
             times = np.array([t for _, t in timed])
-            error = np.log([cost.microseconds(s, constants) for s, _ in timed] / times)
+            estimates = np.array([cost.microseconds(s, constants) for s, _ in timed])
+            error = np.log(estimates / times)
             weight = times.min() / times
             # Only the order within a case matters, and most of all near its top.
             errors.append(weight * (error - 0.8 * np.average(error, weights=weight)))
+            # What the choice loses, blurred over near ties so that it has a slope.
+            chance = (estimates.min() / estimates) ** 60
+            errors.append([10 * np.average(np.log(times / times.min()), weights=chance)])
         return np.concatenate(errors)
 
     logs = least_squares(residuals, start, loss="soft_l1", f_scale=0.05, max_nfev=20).x

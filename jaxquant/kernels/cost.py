@@ -17,47 +17,50 @@ _CYCLES_PER_US = 1750
 class Constants(NamedTuple):
     """In cycles, unless the name gives another unit."""
 
-    launch: float = 5300
-    memory_bytes_per_cycle: float = 3000
-    l2_bytes_per_cycle: float = 70.1
-    latency: float = 974
-    chunk: float = 196
-    resident_chunk: float = 149
-    issue: float = 96  # of a chunk, in the slots that a multiprocessor's warps share
-    dequantize_step: float = 31.9
-    flush_pixel: float = 1.67
-    im2col_row: float = 0.0402
-    patch_stage: float = 252
-    patch_row: float = 1.62
+    launch: float = 2970
+    block: float = 9.37
+    first_bytes_per_cycle: float = 8610  # while all blocks fill their rings
+    memory_bytes_per_cycle: float = 2470
+    l2_bytes_per_cycle: float = 104
+    latency: float = 1140
+    chunk: float = 240
+    resident_chunk: float = 160
+    issue: float = 97.5  # of a chunk, in the slots that a multiprocessor's warps share
+    dequantize_step: float = 30.1
+    flush_pixel: float = 1.63
+    im2col_row: float = 0.374
+    patch_stage: float = 289
+    patch_row: float = 1.74
     gather_row: float = 5
-    window_row: float = 2.81
+    window_row: float = 2.4
     unaligned_row: float = 7.31
-    loader_stage: float = 144
-    tile: float = 2380
-    new_column: float = 72.3
-    epilogue_pixel: float = 6.63
-    split: float = 1140
-    split_pixel: float = 18.9
-    settle_chunk: float = 115
+    loader_stage: float = 134
+    tile: float = 2330
+    new_column: float = 190
+    epilogue_pixel: float = 6.54
+    split: float = 1100
+    split_pixel: float = 19.7
+    settle_chunk: float = 78.5
     rebuild_element: float = 1.12
-    crowding: float = 0.226  # what a second consumer adds to the time of an epilogue
+    crowding: float = 0.2  # what a second consumer adds to the time of an epilogue
     cluster_room: float = 0.9  # the share of the chip that large clusters can use
-    sharpness: float = 2.65  # how well limits that overlap hide each other
-    skinny_launch: float = 3500
-    skinny_latency: float = 1000
-    skinny_chunk: float = 70  # these five are issue slots of a warp for one chunk
-    skinny_row: float = 10
-    skinny_dequantize: float = 80
-    skinny_scale_row: float = 25
-    skinny_product: float = 6
-    skinny_alone: float = 3  # cycles for each slot, where no other warp hides latencies
-    skinny_l2_bytes_per_cycle: float = 45
-    skinny_all_l2_bytes_per_cycle: float = 3500
-    skinny_warp: float = 40
-    skinny_piece: float = 400
-    skinny_team: float = 20
-    skinny_split: float = 600
-    depthwise_launch: float = 5500
+    sharpness: float = 3.22  # how well limits that overlap hide each other
+    skinny_launch: float = 2860
+    skinny_latency: float = 1080
+    skinny_chunk: float = 127  # these five are issue slots of a warp for one chunk
+    skinny_row: float = 42.9
+    skinny_dequantize: float = 41.6
+    skinny_scale_row: float = 29.1
+    skinny_product: float = 4.09
+    skinny_alone: float = 2.37  # cycles for each slot, where no other warp hides latencies
+    skinny_l2_bytes_per_cycle: float = 178
+    skinny_all_l2_bytes_per_cycle: float = 4470
+    skinny_warp: float = 87.1
+    skinny_stage: float = 4.48  # for each 1024 bytes that a multiprocessor asks for at the start
+    skinny_piece: float = 1260
+    skinny_team: float = 7.49
+    skinny_split: float = 1000
+    depthwise_launch: float = 4500
     depthwise_weight: float = 90  # that a thread stages
     depthwise_issue: float = 1.15  # for each instruction of each warp of a scheduler
     depthwise_alone: float = 2  # for each instruction, where no other warp hides latencies
@@ -106,8 +109,9 @@ def _loader_cycles(s: Schedule, c: Constants) -> float:
         Loader.WINDOW: c.window_row * (1 + lines),
         Loader.UNALIGNED: c.unaligned_row * (1 + 4 * lines),
     }[s.loader]
-    by_warps = s.loader >= Loader.GATHER
-    cycles = c.loader_stage + per_row * (math.ceil(s.rows / 96) * 96 if by_warps else s.rows)
+    # The rows that the loader's warps write in one sweep.
+    sweep = {Loader.GATHER: 96, Loader.UNALIGNED: 96, Loader.WINDOW: 192}.get(s.loader, 1)
+    cycles = c.loader_stage + per_row * math.ceil(s.rows / sweep) * sweep
     return max(cycles, s.patches_padding * (c.patch_stage + c.patch_row * s.rows))
 
 
@@ -161,7 +165,12 @@ def _core_cycles(s: Schedule, c: Constants) -> float:
         rows = min(s.width, s.merged * work.group_out * (len(s.grid.stacked) or 1))
         elements = max(s.grid.tap_counts) * s.grid.fold * work.group_in * rows / kernel.consumers
         busy += elements * c.rebuild_element * together
-    return c.launch + slowest(busy, work.memory_bytes / c.memory_bytes_per_cycle)
+    blocks = min(s.tile_rows * s.tile_columns * s.split, s.max_blocks)
+    first_bytes = (
+        min(stages, s.x_stages) * s.x_stage_bytes + min(chunks, s.w_stages) * s.w_stage_bytes
+    )
+    start = c.launch + blocks * (c.block + first_bytes / c.first_bytes_per_cycle)
+    return start + slowest(busy, work.memory_bytes / c.memory_bytes_per_cycle)
 
 
 def _skinny_cycles(s: Skinny, c: Constants) -> float:
@@ -189,6 +198,7 @@ def _skinny_cycles(s: Skinny, c: Constants) -> float:
         s.blocks * block_bytes / c.skinny_all_l2_bytes_per_cycle,
     )
     start = c.skinny_launch + warps * c.skinny_warp
+    start += together * s.shared_bytes / 1024 * c.skinny_stage
     pieces = math.ceil(slabs * math.ceil(rows / 8) / (s.teams * s.split))
     finish = pieces * (c.skinny_piece + s.teams * c.skinny_team) + (s.split > 1) * c.skinny_split
     if s.blocks > usable * s.occupancy:
