@@ -49,8 +49,8 @@ def _family(
 _NARROW = ((16, 1, 3), (16, 1, 2), (16, 2, 2), (32, 1, 2), (64, 1, 2))
 _WIDE = ((64, 2, 1), (128, 2, 1), (208, 2, 1), (256, 2, 1))
 _FEW = ((16, 1, 2), (64, 1, 2), (128, 2, 1))
-# Skinny tiles are (pixels, workers, 0, slabs).
-_SKINNY = ((8, 16, 0, 2), (16, 16, 0, 2))
+# Skinny tiles are (pixels, workers, 0, slabs). With 15 workers a thread has 128 registers, not 96.
+_SKINNY = ((8, 16, 0, 2), (16, 15, 0, 2))
 _SKINNIEST = ((8, 16, 0, 1), (16, 16, 0, 1))
 
 KERNELS = (
