@@ -8,6 +8,7 @@ fn, args = cases.build(case, schemes.parse("w8a8:zero_point=-128"))
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -17,6 +18,10 @@ import jaxquant as jq
 from benchmarks import data
 from benchmarks.schemes import Scheme
 from benchmarks.shapes import Binary, Case, Contraction, Shape
+from jaxquant import native
+from jaxquant.forcing import forced
+from jaxquant.kernels.contraction import Choice, choose_for
+from jaxquant.kernels.workload import Workload
 
 Program = tuple[Callable[..., Any], tuple[Any, ...]]
 
@@ -87,6 +92,10 @@ def _binary(case: Binary, scheme: Scheme) -> Program:
     )
 
 
+def _sm80_choice(work: Workload) -> Choice:
+    return choose_for(work, replace(native.device_for("cuda"), capability=80))
+
+
 def _contraction(case: Contraction, scheme: Scheme) -> Program:
     geometry: dict[str, Any] = {}
     if case.family != "dense":
@@ -100,8 +109,10 @@ def _contraction(case: Contraction, scheme: Scheme) -> Program:
             return jq.QArray(data.random(shape, "int8", seed), _encoding(scheme))
         return data.random(shape, scheme.float_dtype(case), seed)
 
+    usual = forced(_sm80_choice) if scheme.sm80 else jq
+
     def layer(
-        x: Any, w: jq.QWeight, bias: jax.Array, residual: Any, out: Any, ops: Any = jq
+        x: Any, w: jq.QWeight, bias: jax.Array, residual: Any, out: Any, ops: Any = usual
     ) -> Any:
         op = getattr(ops, case.family)
         if scheme.activations == "dynamic":

@@ -17,10 +17,11 @@ class Scheme:
     zero_point: int = 0
     residual: bool = False
     dtype: str | None = None  # overrides the case's float dtype
+    sm80: bool = False  # runs the kernels for other cards than Hopper
 
     def applies_to(self, case: Case) -> bool:
         if isinstance(case, Binary):
-            return self.activations == "static" and not self.residual
+            return self.activations == "static" and not (self.residual or self.sm80)
         return self.activations != "dynamic" or case.family == "dense"
 
     def float_dtype(self, case: Case) -> str:
