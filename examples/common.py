@@ -1,25 +1,56 @@
-"""What the examples share: finding model files and comparing outputs."""
+"""What the examples share: finding model files, comparing outputs and timing."""
 
-from collections.abc import Callable
+import functools
+import importlib.metadata
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from huggingface_hub import hf_hub_download
 from numpy.typing import ArrayLike
 
 import jaxquant as jq
+from benchmarks.wall import wall_seconds
 
 
 def model_file(folder: Path | None, repository: str, path: str) -> Path:
     """The file of that name in `folder`, or without a folder, from the Hugging Face Hub."""
     if folder is None:
+        from huggingface_hub import hf_hub_download  # a local folder needs no such package
+
         return Path(hf_hub_download(repository, path))
     local = folder / Path(path).name
     if not local.is_file():
         raise FileNotFoundError(f"{folder} lacks {local.name}, which is {path} of {repository}")
     return local
+
+
+def in_package(distribution: str, path: str) -> Path:
+    """A data file of an installed package."""
+    return Path(str(importlib.metadata.distribution(distribution).locate_file(path)))
+
+
+def nested(arrays: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Turns names such as "layer1.0.weight" into nested dicts."""
+    tree: dict[str, Any] = {}
+    for name, array in arrays:
+        *parents, last = name.split(".")
+        functools.reduce(lambda node, key: node.setdefault(key, {}), parents, tree)[last] = array
+    return tree
+
+
+def cast(params: Any, dtype: Any) -> Any:
+    """Float parameters in another type, on the default device."""
+    return jax.tree.map(lambda leaf: jnp.asarray(np.asarray(leaf).astype(dtype)), params)
+
+
+def print_cost(name: str, fn: Callable[..., Any], params: Any, *args: Any) -> None:
+    # A CPU takes long enough over one call that dispatch does not matter.
+    effort = {"calls": 1, "repeats": 3} if jax.default_backend() == "cpu" else {}
+    seconds = wall_seconds(functools.partial(fn, params, *args), **effort)
+    print(f"{name:13} {megabytes(params):6.1f} MB {1e3 * seconds:10.3f} ms", flush=True)
 
 
 def megabytes(tree: Any) -> float:

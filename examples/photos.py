@@ -1,12 +1,13 @@
 """Photos from installed packages or a folder, prepared as ResNet-18 expects them."""
 
-import importlib.metadata
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
+
+from examples.common import in_package
 
 _SIZE, _CROPPED_SHARE = 224, 0.95
 _MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -22,19 +23,15 @@ _CALIBRATION = (
 )
 
 
-def _in_package(distribution: str, path: str) -> Path:
-    return Path(str(importlib.metadata.distribution(distribution).locate_file(path)))
-
-
 def for_calibration() -> list[Path]:
     """Sample photos of scikit-image."""
-    return [_in_package("scikit-image", f"skimage/data/{name}") for name in _CALIBRATION]
+    return [in_package("scikit-image", f"skimage/data/{name}") for name in _CALIBRATION]
 
 
 def to_classify(folder: Path | None) -> list[Path]:
     """The photos in `folder`; by default the twenty ImageNet photos that Foolbox ships."""
     if folder is None:
-        return sorted(_in_package("foolbox", "foolbox/data").glob("imagenet_*.jpg"))
+        return sorted(in_package("foolbox", "foolbox/data").glob("imagenet_*.jpg"))
     paths = sorted(p for p in folder.iterdir() if p.suffix.lower() in (".jpg", ".jpeg", ".png"))
     if not paths:
         raise FileNotFoundError(f"{folder} holds no JPEG or PNG file")

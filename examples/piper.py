@@ -9,7 +9,7 @@ import json
 import wave
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,48 +19,35 @@ import onnxruntime
 from jax import lax
 
 import jaxquant as jq
-from examples.common import compare_with_reference, megabytes, model_file, snr_db
+from examples.common import cast, compare_with_reference, model_file, nested, print_cost, snr_db
 
 REPOSITORY = "rhasspy/piper-voices"
 VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 # "Small numbers can still speak clearly, and they do it faster."
 PHONEMES = "smˈɔːl nˈʌmbɚz kæn stˈɪl spˈiːk klˈɪɹli, ænd ðeɪ dˈuː ɪt fˈæstɚ."  # noqa: RUF001
+# "The quick brown fox jumps over the lazy dog; who would have thought she measured each change?"
+CALIBRATION_PHONEMES = "ðə kwˈɪk bɹˈaʊn fˈɑːks dʒˈʌmps ˌoʊvɚ ðə lˈeɪzi dˈɑːɡ; hˈuː wʊdhæv θˈɔːt ʃiː mˈɛʒɚd ˈiːtʃ tʃˈeɪndʒ?"  # noqa: E501, RUF001
 
 UPSAMPLING = (8, 8, 4)
 BRANCH_DILATIONS = ((1, 2), (2, 6), (3, 12))
+SCHEMES = ["w8", "w8a8", "w8a8-dynamic", "w4"]
 
 
-class Layer(NamedTuple):
-    weights: Any  # WIO; an array or a QWeight
-    bias: Any
+def load_decoder(voice: onnx.ModelProto) -> dict[str, Any]:
+    """The decoder's parameters, with kernels `[out, taps, in]`, which are quickest on a GPU."""
 
+    def convert(name: str, array: np.ndarray) -> tuple[str, np.ndarray]:
+        if array.ndim == 3 and name.startswith("ups"):  # ONNX's ConvTranspose is [in, out, taps]
+            array = array.transpose(1, 2, 0)[:, ::-1]
+        elif array.ndim == 3:  # and its Conv [out, in, taps]
+            array = array.transpose(0, 2, 1)
+        return name, array
 
-class Scheme(NamedTuple):
-    dtype: Any
-    int8_inputs: tuple[str, ...] = ()  # prefixes of the layers that run on integers
-
-
-SCHEMES = {
-    "w8a16": Scheme(jnp.float16),
-    "w8a8-upsampling": Scheme(jnp.float16, ("ups",)),
-    "w8a8": Scheme(jnp.float16, ("conv_pre", "ups", "resblocks")),
-}
-
-
-def load_decoder(voice: onnx.ModelProto) -> dict[str, Layer]:
-    tensors = {
-        tensor.name.removeprefix("dec."): onnx.numpy_helper.to_array(tensor)
+    return nested(
+        convert(tensor.name.removeprefix("dec."), onnx.numpy_helper.to_array(tensor))
         for tensor in voice.graph.initializer
         if tensor.name.startswith("dec.")
-    }
-    layers = {}
-    for key, kernel in tensors.items():
-        name, _, kind = key.rpartition(".")
-        if kind == "weight":
-            # ONNX stores Conv as [out, in, taps] and ConvTranspose as [in, out, taps].
-            order = (2, 0, 1) if name.startswith("ups") else (2, 1, 0)
-            layers[name] = Layer(kernel.transpose(order), tensors.get(f"{name}.bias"))
-    return layers
+    )
 
 
 def run_voice(
@@ -89,56 +76,29 @@ def run_voice(
     return latents.transpose(0, 2, 1), audio.ravel()
 
 
-def _decode(latents: jax.Array, conv: Any, upsample: Any) -> jax.Array:
-    """The wiring of the decoder, which the float and the quantized versions share."""
-    x = conv("conv_pre", latents)
+def decode(params: dict[str, Any], latents: jax.Array) -> jax.Array:
+    """HiFi-GAN in plain JAX, at the precision of its parameters."""
+    layout = {"dimension_numbers": ("NWC", "OWI", "NWC")}
+
+    def conv(layer: dict[str, Any], x: jax.Array, dilation: int = 1) -> jax.Array:
+        y = lax.conv_general_dilated(x, layer["weight"], (1,), "SAME", None, (dilation,), **layout)
+        return y + layer["bias"] if "bias" in layer else y
+
+    x = conv(params["conv_pre"], latents.astype(params["conv_pre"]["weight"].dtype))
     for stage, stride in enumerate(UPSAMPLING):
-        x = upsample(f"ups.{stage}", jax.nn.leaky_relu(x, 0.1), stride)
+        up = params["ups"][str(stage)]
+        x = jax.nn.leaky_relu(x, 0.1)
+        x = lax.conv_transpose(x, up["weight"], (stride,), "SAME", **layout) + up["bias"]
         branches = []
         for block, dilations in enumerate(BRANCH_DILATIONS, start=stage * len(BRANCH_DILATIONS)):
             y = x
             for index, dilation in enumerate(dilations):
-                name = f"resblocks.{block}.convs.{index}"
-                y = conv(name, jax.nn.leaky_relu(y, 0.1), dilation, residual=y)
+                layer = params["resblocks"][str(block)]["convs"][str(index)]
+                y = conv(layer, jax.nn.leaky_relu(y, 0.1), dilation) + y
             branches.append(y)
         x = functools.reduce(jnp.add, branches) / len(branches)
-    return jnp.tanh(conv("conv_post", jax.nn.leaky_relu(x, 0.01)).astype(jnp.float32)).ravel()
-
-
-@jax.jit
-def float_audio(layers: dict[str, Layer], latents: jax.Array) -> jax.Array:
-    options: dict[str, Any] = {"dimension_numbers": ("NWC", "WIO", "NWC"), "precision": "highest"}
-
-    def conv(name: str, x: jax.Array, dilation: int = 1, residual: Any = 0) -> jax.Array:
-        w, bias = layers[name]
-        y = lax.conv_general_dilated(x, w, (1,), "SAME", rhs_dilation=(dilation,), **options)
-        return (y if bias is None else y + bias) + residual
-
-    def upsample(name: str, x: jax.Array, stride: int) -> jax.Array:
-        w, bias = layers[name]
-        return lax.conv_transpose(x, jnp.flip(w, 0), (stride,), "SAME", **options) + bias
-
-    return _decode(latents, conv, upsample)
-
-
-@jax.jit
-def quantize(layers: dict[str, Layer]) -> dict[str, Layer]:
-    return {name: Layer(jq.quantize_weights(w), bias) for name, (w, bias) in layers.items()}
-
-
-def quantized_audio(scheme: Scheme, layers: dict[str, Layer], latents: jax.Array) -> jax.Array:
-    def apply(op: Any, name: str, x: Any, **options: Any) -> jax.Array:
-        if name.startswith(scheme.int8_inputs):
-            x = jq.quantize(x, jq.Dynamic(symmetric=False))
-        return op(x, *layers[name], out=scheme.dtype, **options)
-
-    def conv(name: str, x: jax.Array, dilation: int = 1, residual: Any = None) -> jax.Array:
-        return apply(jq.conv, name, x, dilation=dilation, residual=residual)
-
-    def upsample(name: str, x: jax.Array, stride: int) -> jax.Array:
-        return apply(jq.conv_transpose, name, x, strides=stride, convention="onnx")
-
-    return _decode(latents.astype(scheme.dtype), conv, upsample)
+    x = conv(params["conv_post"], jax.nn.leaky_relu(x, 0.01))
+    return jnp.tanh(x.astype(jnp.float32)).ravel()
 
 
 def write_wav(path: Path, audio: jax.Array, sample_rate: int) -> None:
@@ -157,32 +117,52 @@ def main(argv: Sequence[str] | None = None) -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--phonemes", default=PHONEMES, help="IPA, as `espeak-ng --ipa` prints it")
     source.add_argument("--latents", type=Path, help="decode this .npy file of [1, frames, 192]")
-    add("--scheme", nargs="+", choices=SCHEMES, default=list(SCHEMES))
+    add("--scheme", nargs="+", choices=SCHEMES, default=SCHEMES[:2])
     add("--out", type=Path, default=Path(), help="the folder for the WAV files")
     add("--explain", action="store_true", help="list the kernels")
     add("--check", action="store_true", help="compare the kernels with the reference")
+    add("--report", action="store_true", help="list each layer's fusions and error")
+    files = parser.add_mutually_exclusive_group()
+    files.add_argument("--save", type=Path, help="write the quantized decoders to this folder")
+    files.add_argument("--load", type=Path, help="read the quantized decoders from this folder")
     args = parser.parse_args(argv)
 
     voice = onnx.load(model_file(args.model, REPOSITORY, VOICE))
     config = json.loads(model_file(args.model, REPOSITORY, f"{VOICE}.json").read_text("utf-8"))
     latents = np.load(args.latents) if args.latents else run_voice(voice, config, args.phonemes)[0]
-    layers = load_decoder(voice)
-    quantized = quantize(layers)
-    rate = config["audio"]["sample_rate"]
+    latents = jnp.asarray(latents)
+    params, rate = load_decoder(voice), config["audio"]["sample_rate"]
     args.out.mkdir(parents=True, exist_ok=True)
 
-    exact = float_audio(layers, latents)
+    plain, quantized = jax.jit(decode), jax.jit(jq.quantized(decode))
+    with jax.default_matmul_precision("highest"):
+        exact = plain(params, latents)
     write_wav(args.out / "piper-float32.wav", exact, rate)
-    print(f"float32: {megabytes(layers):.1f} MB, {len(exact) / rate:.1f} s of speech")
+    print(f"{len(exact) / rate:.1f} s of speech on {jax.devices()[0].device_kind}")
+    baseline = cast(params, jnp.bfloat16)
+    print_cost("bfloat16", plain, baseline, latents)
+    print(f"  SNR {snr_db(exact, plain(baseline, latents)):.1f} dB against float32")
+
+    halved = cast(params, jnp.float16)  # as fast as bfloat16, with three more bits
+    calibration = [] if args.load else [run_voice(voice, config, CALIBRATION_PHONEMES)[0]]
     for scheme in args.scheme:
-        decode = jax.jit(functools.partial(quantized_audio, SCHEMES[scheme]))
-        audio, path = decode(quantized, latents), args.out / f"piper-{scheme}.wav"
+        name = f"piper-{scheme}"
+        if args.load:
+            qparams = jq.load(args.load / f"{name}.safetensors")
+        else:
+            qparams = jq.quantize_model(decode, halved, calibration, scheme)
+        if args.save:
+            jq.save(args.save / f"{name}.safetensors", qparams)
+        audio, path = quantized(qparams, latents), args.out / f"{name}.wav"
         write_wav(path, audio, rate)
-        print(f"{scheme}: {megabytes(quantized):.1f} MB, SNR {snr_db(exact, audio):.1f} dB, {path}")
+        print_cost(scheme, quantized, qparams, latents)
+        print(f"  SNR {snr_db(exact, audio):.1f} dB against float32, {path}")
         if args.check:
-            print(f"  {compare_with_reference(decode, quantized, latents)}")
+            print(f"  {compare_with_reference(quantized, qparams, latents)}")
+        if args.report:
+            print(jq.report(decode, halved, qparams, latents))
         if args.explain:
-            print(jq.explain(decode, quantized, latents))
+            print(jq.explain(quantized, qparams, latents))
 
 
 if __name__ == "__main__":

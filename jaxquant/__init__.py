@@ -2,6 +2,12 @@
 
 from jaxquant import reference
 from jaxquant.checkpoints import from_logical, to_logical
+from jaxquant.files.storage import load, save
+from jaxquant.model.conversion import quantize_model
+from jaxquant.model.execution import quantized
+from jaxquant.model.qmodel import QModel
+from jaxquant.model.reporting import report
+from jaxquant.model.schemes import Scheme
 from jaxquant.ops.contraction import conv, conv_transpose, dense
 from jaxquant.ops.elementwise import (
     add,
@@ -38,8 +44,10 @@ from jaxquant.weights import QWeight
 __all__ = [
     "Dynamic",
     "QArray",
+    "QModel",
     "QParams",
     "QWeight",
+    "Scheme",
     "add",
     "arctan2",
     "avg_pool",
@@ -60,6 +68,7 @@ __all__ = [
     "implementation",
     "less",
     "less_equal",
+    "load",
     "load_kernels",
     "logical_or",
     "max_pool",
@@ -70,9 +79,13 @@ __all__ = [
     "not_equal",
     "power",
     "quantize",
+    "quantize_model",
     "quantize_weights",
+    "quantized",
     "reference",
     "regroup_transposed_weights",
+    "report",
+    "save",
     "squared_difference",
     "subtract",
     "to_logical",

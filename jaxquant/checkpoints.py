@@ -1,62 +1,72 @@
 """A view of a tree for checkpoint libraries, in which no kernel's layout appears."""
 
-import functools
-import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
-from jaxquant.weights import QWeight, assemble, over_stack
-
-
-def _is_weight(node: Any) -> bool:
-    return isinstance(node, QWeight)
-
-
-@jax.jit
-def _view(w: QWeight) -> dict[str, jax.Array]:
-    codes = w.codes
-    if w.bits == 4:
-        nibbles = codes.reshape(*w.stack_shape, math.prod(w.format.shape)).astype(jnp.uint8) & 15
-        nibbles = jnp.pad(nibbles, [(0, 0)] * len(w.stack_shape) + [(0, nibbles.shape[-1] % 2)])
-        codes = nibbles[..., 0::2] | (nibbles[..., 1::2] << 4)
-    zero = None if w.signed_zero is None else w.zero_point
-    view = {"codes": codes, "scale": w.scale, "zero_point": zero, "offset": w.offset}
-    return {name: array for name, array in view.items() if array is not None}
+from jaxquant import logical_weights
+from jaxquant.files import decoding, encoding
+from jaxquant.model.qmodel import QModel
+from jaxquant.weights import QWeight
 
 
-def _describe(view: Any) -> Any:
-    return jax.tree.map(lambda array: f"{array.dtype}{list(array.shape)}", view)
+def _has_view(node: Any) -> bool:
+    return isinstance(node, QWeight | QModel)
+
+
+def _view(node: Any) -> Any:
+    if isinstance(node, QModel):
+        manifest, tensors = encoding.encode("to_logical", node)
+        # Checkpoint libraries make file names of keys, which paths are not fit for.
+        numbered = {str(number): tensors[name] for number, name in enumerate(sorted(tensors))}
+        return {"manifest": np.frombuffer(manifest.encode(), np.uint8), "tensors": numbered}
+    return logical_weights.to_arrays(node) if isinstance(node, QWeight) else node
+
+
+def _is_model_view(view: Any) -> bool:
+    return isinstance(view, dict) and view.keys() == {"manifest", "tensors"}
+
+
+def _restore_model(view: Any, like: Any) -> Any:
+    source = "jaxquant.from_logical: the view"
+    with decoding.refusing_damage(source):
+        manifest = decoding.parse(source, np.asarray(view["manifest"]).tobytes().decode())
+        names = enumerate(manifest["tensors"])
+        tensors = {name: view["tensors"][str(number)] for number, name in names}
+    return decoding.decode(source, manifest, tensors, like)
 
 
 def _restore(path: Any, like: Any, view: Any) -> Any:
-    if not _is_weight(like):
+    if isinstance(like, QModel):
+        return _restore_model(view, like)
+    if not isinstance(like, QWeight):
         return view
-    expected = _describe(jax.eval_shape(_view, like))
-    if _describe(view) != expected:
+    expected = logical_weights.describe(jax.eval_shape(logical_weights.to_arrays, like))
+    found = logical_weights.describe(view) if isinstance(view, dict) else type(view).__name__
+    if found != expected:
         raise ValueError(
             f"jaxquant.from_logical: {like} at {jax.tree_util.keystr(path) or 'the root'} needs "
-            f"{expected}, got {_describe(view)}."
+            f"{expected}, got {found}."
         )
-    form, codes = like.format, jnp.asarray(view["codes"])
-    if form.bits == 4:
-        codes = codes if form.unsigned else jax.lax.bitcast_convert_type(codes, jnp.int8)
-        pairs = jnp.stack([(codes << 4) >> 4, codes >> 4], axis=-1)
-        codes = pairs.reshape(*like.stack_shape, 2 * codes.shape[-1])
-        codes = codes[..., : math.prod(form.shape)].reshape(like.shape)
-    build = over_stack(functools.partial(assemble, form=form), len(like.stack_shape))
-    return build(codes, view["scale"], view.get("zero_point"), view.get("offset"))
+    return logical_weights.from_arrays(view, like.format)
 
 
 def to_logical(tree: Any) -> Any:
-    """Replaces each `QWeight` by a dict of plain arrays in the caller's layout.
+    """Replaces each `QWeight` and each quantized model by a dict of plain arrays.
 
-    4-bit codes are flattened, two to a byte, low nibble first.
+    Codes are in the caller's layout. 4-bit codes are flattened, two to a byte, low nibble first.
     """
-    return jax.tree.map(lambda n: _view(n) if _is_weight(n) else n, tree, is_leaf=_is_weight)
+    return jax.tree.map(_view, tree, is_leaf=_has_view)
 
 
-def from_logical(view: Any, like: Any) -> Any:
-    """Undoes `to_logical`. `like` is a tree of the original structure, real or abstract."""
-    return jax.tree.map_with_path(_restore, like, view, is_leaf=_is_weight)
+def from_logical(view: Any, like: Any = None) -> Any:
+    """Undoes `to_logical`. `like` is a tree of the original structure, real or abstract.
+
+    The view of a quantized model describes itself, and takes `like` as `load` does.
+    """
+    if _is_model_view(view) and not _is_model_view(like):
+        return _restore_model(view, like)
+    if like is None:
+        raise TypeError("jaxquant.from_logical: only the view of a quantized model needs no like.")
+    return jax.tree.map_with_path(_restore, like, view, is_leaf=_has_view)

@@ -70,7 +70,7 @@ def _over_pixels(table: jax.Array, rank: int) -> jax.Array:
     return jnp.expand_dims(table, range(1, rank - 1))
 
 
-def _patches(problem: Contraction, x: jax.Array) -> jax.Array:
+def patches(problem: Contraction, x: jax.Array) -> jax.Array:
     """`[batch * output pixels, taps, channels]`: what each tap reads, 0 outside the image."""
     batch, *sizes, channels = x.shape
     if not problem.axes:
@@ -141,7 +141,7 @@ def _integer_sum(problem: Contraction, o: Operands[jax.Array]) -> jax.Array:
     groups, taps = problem.groups, math.prod(problem.taps)
     channels, out = w.shape[-2], w.shape[-1] // groups
     count, size = o.w_scale.shape[0], min(problem.group_size or channels, channels)
-    x = _patches(problem, x)
+    x = patches(problem, x)
     rows = x.shape[0]
     x = _cut(x.reshape(rows, taps, groups, channels), 3, count, size).transpose(3, 0, 2, 1, 4)
     x = x.reshape(count, rows, groups, taps * size)

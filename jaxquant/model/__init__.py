@@ -1,0 +1,1 @@
+"""Quantizes whole models by reading their jaxprs."""
