@@ -213,7 +213,7 @@ pytrees.register(
     QWeight,
     # A raw checkpoint from a release with another layout then fails to load.
     (f"packed_{packing.LAYOUT_TAG}", "scale", "signed_zero", "offset", "unit"),
-    lambda w: ((w.packed, w.scale, w.signed_zero, w.offset, w.unit), tuple(w.whole)),
+    lambda w: ((w.packed, w.scale, w.signed_zero, w.offset, w.unit), w.whole),
     lambda static, leaves: QWeight(*(*leaves, Format(*static))),
 )
 setattr(QWeight, f"packed_{packing.LAYOUT_TAG}", property(lambda w: w.packed))

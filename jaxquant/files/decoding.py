@@ -172,7 +172,7 @@ class _Decoder:
             tuple(Recipe(e["name"], e["fingerprint"], Scheme(**e["scheme"])) for e in layers),
             tuple((path, note) for path, note in entry["notes"]),
         )
-        return QModel(
+        return QModel.of(
             {layer["name"]: self._layer(layer) for layer in layers},
             {role: self._entry(encoding) for role, encoding in entry["encodings"].items()},
             {path: leaf for path, leaf in leaves.items() if is_array(leaf) and path not in gone},

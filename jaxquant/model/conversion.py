@@ -118,7 +118,7 @@ def _make_encodings(plan: Plan, statistics: Statistics) -> dict[str, QParams | D
                     choose_encoding(statistics.histograms[roles[0], i], method) for i in indices
                 ]
                 scale, zero = (np.reshape(column, stack) for column in zip(*found, strict=True))
-                encoding = QParams(scale, zero).simplified()
+                encoding = QParams(scale, zero)
             encodings |= dict.fromkeys(roles, encoding)
     return encodings
 
@@ -215,4 +215,4 @@ def quantize_model(
     replaced = tuple((p, s.shape, s.dtype.name) for p, s in shapes.items() if p in gone)
     floats = {path: array for path, array in arrays.items() if path not in gone}
     blueprint = Blueprint(skeleton, replaced, tuple(recipes), tuple(notes.items()))
-    return jax.device_put(QModel(layers, encodings, floats, blueprint))
+    return jax.device_put(QModel.of(layers, encodings, floats, blueprint))

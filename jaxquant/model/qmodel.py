@@ -1,9 +1,12 @@
 """The parameters of a quantized model."""
 
+import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxquant.model.parameters import Skeleton, abstract
 from jaxquant.model.schemes import Scheme
@@ -38,9 +41,32 @@ class QModel:
     """What `quantize_model` returns and `quantized(apply)` takes: a pytree of arrays."""
 
     layers: dict[str, Layer]
-    encodings: dict[str, QParams | Dynamic]  # of the activations, by where they are read
+    # `encodings` as bare scales and zero points, which jit flattens without calling Python.
+    scales: dict[str, tuple[Any, Any] | None]
     floats: dict[str, Any]  # the parameters that are kept as they were, by path
     blueprint: Blueprint
+
+    @classmethod
+    def of(
+        cls,
+        layers: dict[str, Layer],
+        encodings: Mapping[str, QParams | Dynamic],
+        floats: dict[str, Any],
+        blueprint: Blueprint,
+    ) -> "QModel":
+        scales = {
+            role: (e.scale, e.zero_or_none) if isinstance(e, QParams) else None
+            for role, e in encodings.items()
+        }
+        return cls(layers, scales, floats, blueprint)
+
+    @functools.cached_property
+    def encodings(self) -> dict[str, QParams | Dynamic]:
+        """Of the int8 activations, by where they are read."""
+        return {
+            role: Dynamic("row") if pair is None else QParams.unchecked(*pair, np.int8)
+            for role, pair in self.scales.items()
+        }
 
     @property
     def nbytes(self) -> int:
@@ -58,4 +84,4 @@ class QModel:
         return f"QModel({len(self.layers)} quantized layers, {len(self.floats)} other arrays)"
 
 
-jax.tree_util.register_dataclass(QModel, ["layers", "encodings", "floats"], ["blueprint"])
+jax.tree_util.register_dataclass(QModel, ["layers", "scales", "floats"], ["blueprint"])
