@@ -45,9 +45,12 @@ def random_params() -> dict[str, Any]:
     return cast(nested(arrays.items()), jnp.bfloat16)
 
 
-def random_images(batch: int) -> np.ndarray:
-    distinct = np.random.default_rng(batch).standard_normal((min(batch, 8), 224, 224, 3))
-    return distinct.astype(jnp.bfloat16)[np.arange(batch) % len(distinct)]
+def random_images(count: int, seed: int = 0) -> np.ndarray:
+    return np.random.default_rng(seed).standard_normal((count, 224, 224, 3)).astype(jnp.bfloat16)
+
+
+def _repeated(rows: np.ndarray, batch: int) -> np.ndarray:
+    return rows[np.arange(batch) % len(rows)]
 
 
 def launches(hlo: str) -> Counter[str]:
@@ -60,13 +63,15 @@ def launches(hlo: str) -> Counter[str]:
     return found
 
 
-def _quantize(params: dict[str, Any]) -> Any:
-    """On the CPU, where compiling takes no tuning. Rounding has no bearing on the speed."""
+def _prepare(params: dict[str, Any], images: np.ndarray) -> tuple[Any, np.ndarray]:
+    """The quantized model and the float32 logits, made on the CPU, which compiles without tuning."""
+    # Rounding and calibration have no bearing on the speed, so they are the quickest.
     scheme = jq.Scheme(activations="static", calibration="minmax", rounding="nearest")
     with jax.default_device(jax.devices("cpu")[0]):
-        on_host = jax.device_get(params)
-        qparams = jq.quantize_model(resnet, on_host, [random_images(2)], scheme, progress=False)
-    return jax.device_put(jax.device_get(qparams))
+        params = jax.device_get(params)
+        qparams = jq.quantize_model(resnet, params, [random_images(2, 1)], scheme, progress=False)
+        exact = np.asarray(jax.jit(resnet)(cast(params, jnp.float32), images))
+    return jax.device_put(jax.device_get(qparams)), exact
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -75,26 +80,25 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--calls", type=int, default=20, help="dispatched back to back")
     args = parser.parse_args(argv)
 
-    params = random_params()
-    images = {batch: jnp.asarray(random_images(batch)) for batch in args.batch}
+    params, distinct = random_params(), random_images(min(max(args.batch), 7))
+    images = {batch: jax.device_put(_repeated(distinct, batch)) for batch in args.batch}
 
     def compiled(fn: Any, weights: Any, batch: int) -> Any:
-        """The first call of a jitted function compiles it; later ones take JAX's fast path."""
+        """The jitted call, which finds its program compiled, and that program."""
         call = functools.partial(jax.jit(fn), weights, images[batch])
         return call, call.func.lower(*call.args).compile()
 
     with ThreadPoolExecutor(2 * len(images)) as pool:
         plain = {batch: pool.submit(compiled, resnet, params, batch) for batch in images}
-        qparams = _quantize(params)
+        qparams, exact = _prepare(params, distinct)
         print(f"Quantized. Compiling for {jax.devices()[0].device_kind}.", flush=True)
         int8 = {n: pool.submit(compiled, jq.quantized(resnet), qparams, n) for n in images}
 
     for batch in images:
-        seconds, results = {}, {}
+        seconds = {}
         for name, future in (("bfloat16", plain[batch]), ("w8a8", int8[batch])):
             call, program = future.result()
-            results[name], seconds[name] = call(), wall_seconds(call, args.calls)
-            counts = launches(program.as_text())
+            seconds[name], counts = wall_seconds(call, args.calls), launches(program.as_text())
             print(
                 f"batch {batch:3} {name:8} {1e3 * seconds[name]:8.3f} ms "
                 f"{batch / seconds[name]:8,.0f} images/s, "
@@ -103,7 +107,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             )
         print(
             f"batch {batch:3} w8a8 is {seconds['bfloat16'] / seconds['w8a8']:.2f} times as fast; "
-            f"the logits' SNR is {snr_db(*results.values()):.1f} dB",
+            f"its logits' SNR against float32 is {snr_db(_repeated(exact, batch), call()):.1f} dB",
             flush=True,
         )
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from safetensors.numpy import load_file
 
@@ -20,7 +19,7 @@ def load_params(folder: Path | None, repository: str) -> Params:
     return nested(
         (name, array.transpose(0, 2, 3, 1) if array.ndim == 4 else array.T)
         for name, array in stored.items()
-        if array.dtype == np.float32
+        if jnp.issubdtype(array.dtype, jnp.floating)
     )
 
 

@@ -9,7 +9,6 @@ import jax
 
 from jaxquant import arguments
 from jaxquant.model.graph import Node, Value
-from jaxquant.model.origins import is_float_cast
 from jaxquant.model.parameters import split
 from jaxquant.model.tracing import trace
 
@@ -42,7 +41,7 @@ def _formulas(x: Value) -> Iterator[tuple[Formula, list[Node]]]:
             operands.sort(key=lambda operand: (isinstance(operand, float), repr(operand)))
         op = f"{node.op}{node.params.get('y', '')}"
         last = node.output
-        formulas[last] = operands[0] if is_float_cast(node) else (op, *operands)
+        formulas[last] = operands[0] if node.is_float_cast else (op, *operands)
         nodes.append(node)
         pending.remove(node)
         if not pending:

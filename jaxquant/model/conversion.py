@@ -212,6 +212,7 @@ def quantize_model(
         return {value.path for value in run.needed if value.path is not None}
 
     gone = paths_read(Observer(plan, statistics, ())) - paths_read(QuantizedRun(plan))
+    gone = {path for path in gone if isinstance(shapes[path].dtype, np.dtype)}  # keys are kept
     replaced = tuple((p, s.shape, s.dtype.name) for p, s in shapes.items() if p in gone)
     floats = {path: array for path, array in arrays.items() if path not in gone}
     blueprint = Blueprint(skeleton, replaced, tuple(recipes), tuple(notes.items()))

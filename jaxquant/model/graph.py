@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from jaxquant import arguments
+
 Shape = tuple[int, ...]
 
 
@@ -29,6 +31,11 @@ class Value:
     def view(self) -> "View":
         axes = tuple(None if n == 1 else axis for axis, n in enumerate(self.shape))
         return View(self, axes, self.shape)
+
+    @property
+    def is_float(self) -> bool:
+        """Of a type that the ops take and give, which 8-bit floats are not."""
+        return self.dtype in (*arguments.FLOAT_DTYPES, np.float64)
 
     @property
     def only_user(self) -> "Node | None":
@@ -117,6 +124,11 @@ class Node:
     @property
     def output(self) -> Value:
         return self.outputs[0]
+
+    @property
+    def is_float_cast(self) -> bool:
+        is_cast = self.op == "convert_element_type"
+        return is_cast and self.inputs[0].value.is_float and self.output.is_float
 
     def evaluate(self, arrays: Sequence[Any]) -> list[Any]:
         """Binds the primitive, given the arrays of the inputs' values."""

@@ -83,27 +83,34 @@ def _convolution(inputs: list[View], params: dict[str, Any]) -> Rewrite:
 
 def _product(inputs: list[View], params: dict[str, Any]) -> Rewrite:
     """`[*shared, *rows, *summed]` times `[*summed, *shared, *columns]`, with the weights second."""
-    summed, shared = params["dimension_numbers"]
+    summed, batch = params["dimension_numbers"]
     free = [
-        [axis for axis in range(len(view.shape)) if axis not in (*summed[i], *shared[i])]
+        [axis for axis in range(len(view.shape)) if axis not in (*summed[i], *batch[i])]
         for i, view in enumerate(inputs)
     ]
-    count = len(shared[0])
-    in_result = [(side, axis) for side in (0, 1) for axis in free[side]]
     x, w = (1, 0) if inputs[0].value.learned and not inputs[1].value.fixed else (0, 1)
-    rows = [axis for axis in inputs[x].memory_order if axis in free[x]]
+    weights = inputs[w]
+    in_result = [(x, axis) for axis in batch[x]]
+    in_result += [(side, axis) for side in (0, 1) for axis in free[side]]
+    # Weights that are only repeated along a batch axis are one matrix, whatever the batch size.
+    shared = {
+        of_x: of_w
+        for of_x, of_w in zip(batch[x], batch[w], strict=True)
+        if weights.axes[of_w] is not None or not weights.value.learned
+    }
+    rows = [axis for axis in inputs[x].memory_order if axis not in (*summed[x], *shared)]
     pairs = sorted(zip(summed[w], summed[x], strict=True))
     operands = [
-        inputs[x].transposed((*shared[x], *rows, *(axis for _, axis in pairs))),
-        inputs[w].transposed((*(axis for axis, _ in pairs), *shared[w], *free[w])),
+        inputs[x].transposed((*shared, *rows, *(axis for _, axis in pairs))),
+        weights.transposed((*(axis for axis, _ in pairs), *shared.values(), *free[w])),
     ]
-    rank, depth = len(inputs[x].shape), len(pairs)
+    rank, depth, count = len(inputs[x].shape), len(pairs), len(shared)
     numbers = (
         (tuple(range(rank - depth, rank)), tuple(range(depth))),
         (tuple(range(count)), tuple(range(depth, depth + count))),
     )
-    placed = [(x, axis) for axis in rows] + [(w, axis) for axis in free[w]]
-    order = (*range(count), *(count + in_result.index(item) for item in placed))
+    placed = [(x, axis) for axis in (*shared, *rows)] + [(w, axis) for axis in free[w]]
+    order = [in_result.index(item) for item in placed]
     return Rewrite(operands, params | {"dimension_numbers": numbers}, order)
 
 

@@ -5,10 +5,11 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from jaxquant import arguments, geometry
+from jaxquant import geometry
 from jaxquant.model.activations import find_activation
+from jaxquant.model.fingerprints import fingerprint
 from jaxquant.model.graph import Node, Shape, Value, View
-from jaxquant.model.origins import Origin, is_float_cast
+from jaxquant.model.origins import Origin
 from jaxquant.model.steps import Step
 from jaxquant.ops.contraction import conv, conv_transpose, dense
 from jaxquant.problem import Axis
@@ -106,8 +107,8 @@ def obstacle(node: Node) -> str | None:
         if x.fixed or weights.fixed:
             return "its matrix or kernel is a constant, not a parameter"
         return "both operands depend on the model's inputs"
-    if not all(arguments.is_float(value.dtype) for value in (x, weights, node.output)):
-        return f"it multiplies {x.dtype} by {weights.dtype}, not real floats"
+    if not all(value.is_float for value in (x, weights, node.output)):
+        return f"it multiplies {x.dtype} by {weights.dtype}, not real floats of 16 bits or more"
     if 0 in node.inputs[1].shape:
         return "its weights are empty"
     if node.op == "dot_general":
@@ -147,7 +148,7 @@ def _as_fold(user: Node, y: Value, site: Site) -> Fold | None:
 
 def _cast_after(y: Value) -> Node | None:
     user = y.only_user
-    return user if user and is_float_cast(user) and user.inputs[0].is_plain else None
+    return user if user and user.is_float_cast and user.inputs[0].is_plain else None
 
 
 def _absorb_casts(site: Site) -> None:
@@ -160,15 +161,15 @@ def _with_each_fold(node: Node, taken: Container[Node]) -> Iterator[Site]:
     shape = _product(node) if node.op == "dot_general" else _convolution(node)
     weights = Origin(node.inputs[1])
     kind = f"{shape.op}{'x'.join(map(str, shape.weights_shape))}g{shape.groups}"
-    site = Site([node], shape, weights, f"{weights.fingerprint()}:{kind}")
+    site = Site([node], shape, weights, f"{fingerprint(weights)}:{kind}")
     while True:
         _absorb_casts(site)
         yield site
         user = site.output.only_user
         if user is None or user in taken or not (fold := _as_fold(user, site.output, site)):
             return
-        fingerprint = f"{site.fingerprint}{fold.sign}{fold.vector.fingerprint()}"
-        site = Site([*site.nodes, user], shape, weights, fingerprint, [*site.folds, fold])
+        longer = f"{site.fingerprint}{fold.sign}{fingerprint(fold.vector)}"
+        site = Site([*site.nodes, user], shape, weights, longer, [*site.folds, fold])
 
 
 def find_site(node: Node, known: Container[str] | None, taken: Container[Node]) -> Site | None:
@@ -201,4 +202,4 @@ def table_fingerprint(node: Node) -> str | None:
         and numbers.offset_dims == (len(node.output.shape) - 1,)
     )
     origin = Origin(table.transposed((1, 0))) if takes_rows else None
-    return origin.fingerprint() if origin and not origin.loops else None
+    return fingerprint(origin) if origin and not origin.loops else None

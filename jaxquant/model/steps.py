@@ -8,11 +8,9 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxquant import arguments
 from jaxquant.elementwise_problem import MAX_POOL_TAPS
 from jaxquant.model.activations import find_activation
 from jaxquant.model.graph import Node, Value, View
-from jaxquant.model.origins import is_float_cast
 from jaxquant.ops import elementwise
 from jaxquant.values import QArray
 
@@ -119,9 +117,9 @@ def _zero_padding(node: Node) -> IntegerOp | None:
 
 
 def find_integer_op(node: Node) -> IntegerOp | None:
-    if len(node.outputs) != 1 or node.output.fixed or not arguments.is_float(node.output.dtype):
+    if len(node.outputs) != 1 or node.output.fixed or not node.output.is_float:
         return None
-    if is_float_cast(node) or (node.op == "reshape" and node.params["dimensions"] is None):
+    if node.is_float_cast or (node.op == "reshape" and node.params["dimensions"] is None):
         return IntegerOp([node], "reshape", lambda x: x, True)
     if node.op in ("reduce_window_max", "reduce_window_sum", "reduce_sum"):
         return _pooling(node)

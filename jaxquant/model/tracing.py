@@ -25,22 +25,22 @@ class Graph(NamedTuple):
     result_tree: Any
 
 
-def inner_ops(params: Mapping[str, Any]) -> Iterator[str]:
+def _inner_ops(params: Mapping[str, Any]) -> Iterator[str]:
     """The primitives in all the jaxprs under an equation."""
     for jaxpr in jaxprs_in_params(params):
         for equation in jaxpr.eqns:
             yield equation.primitive.name
-            yield from inner_ops(equation.params)
+            yield from _inner_ops(equation.params)
 
 
 def holds_contraction(params: Mapping[str, Any]) -> bool:
-    return any(op in CONTRACTIONS for op in inner_ops(params))
+    return any(op in CONTRACTIONS for op in _inner_ops(params))
 
 
 def _is_transparent(op: str, params: Mapping[str, Any]) -> bool:
     """A custom derivative is kept whole, unless it hides a layer or is a clamp such as ReLU."""
     if op in _CUSTOM_DERIVATIVES:
-        is_clamp = set(inner_ops(params)) - {"jit"} in ({"max"}, {"max", "min"})
+        is_clamp = set(_inner_ops(params)) - {"jit"} in ({"max"}, {"max", "min"})
         return (is_clamp and op == "custom_jvp_call") or holds_contraction(params)
     return op in _CALLS
 
@@ -50,7 +50,7 @@ def _names_mesh_axes(params: Mapping[str, Any]) -> bool:
     return any(any(getattr(sharding, "spec", ())) for sharding in shardings)
 
 
-def _open(jaxpr: Any) -> Any:
+def open_jaxpr(jaxpr: Any) -> Any:
     return getattr(jaxpr, "jaxpr", jaxpr)
 
 
@@ -64,7 +64,7 @@ class _Builder:
         self._positions = itertools.count()
 
     def inline(self, block: Block, closed: Any, operands: Sequence[View]) -> list[View]:
-        jaxpr = _open(closed)
+        jaxpr = open_jaxpr(closed)
         views = dict(zip(jaxpr.invars, operands, strict=True))
         for variable, array in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
             views[variable] = self._constant(variable, array)
@@ -133,7 +133,7 @@ class _Builder:
         """Fixed operands are read in place; the others, and any that follow, become inputs."""
         block = block or Block()
         operands = []
-        for variable, view in itertools.zip_longest(_open(closed).invars, captured):
+        for variable, view in itertools.zip_longest(open_jaxpr(closed).invars, captured):
             if view is None or not view.value.fixed:
                 block.inputs.append(_value_of(variable))
                 view = block.inputs[-1].view
@@ -161,7 +161,7 @@ class _Builder:
     def _scan(self, node: Node, outputs: list[Value]) -> None:
         # Ranks tell the operands apart in every version of JAX, which the parameters do not.
         closed, inputs = node.params["jaxpr"], node.inputs
-        body = _open(closed)
+        body = open_jaxpr(closed)
         carried = _count_same_rank(body.outvars, outputs)
         unscanned = _count_same_rank(body.invars, inputs)
         shared, stacks = inputs[: unscanned - carried], inputs[unscanned:]
