@@ -64,7 +64,7 @@ def launches(hlo: str) -> Counter[str]:
 
 
 def _prepare(params: dict[str, Any], images: np.ndarray) -> tuple[Any, np.ndarray]:
-    """The quantized model and the float32 logits, made on the CPU, which compiles without tuning."""
+    """The quantized model and the float32 logits, made on the CPU, which needs no tuning."""
     # Rounding and calibration have no bearing on the speed, so they are the quickest.
     scheme = jq.Scheme(activations="static", calibration="minmax", rounding="nearest")
     with jax.default_device(jax.devices("cpu")[0]):

@@ -20,6 +20,8 @@ REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYERS, WIDTH, HIDDEN, VOCABULARY, HEAD, KEY_HEADS = 30, 576, 1536, 49152, 64, 3
 ROTARY_BASE, END_OF_TURN = 100_000, 2
 CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+# The table of embeddings is also the last layer, where four bits would cost the most.
+TABLE_SCHEME = jq.Scheme(bits=8, rounding="nearest")
 
 Params = dict[str, Any]
 Cache = list[tuple[jax.Array, jax.Array]]  # each layer's keys and values
@@ -27,6 +29,10 @@ Cache = list[tuple[jax.Array, jax.Array]]  # each layer's keys and values
 
 def load_params(folder: Path | None) -> Params:
     return nested(load_file(model_file(folder, REPOSITORY, "model.safetensors")).items())["model"]
+
+
+def load_tokenizer(folder: Path | None) -> Tokenizer:
+    return Tokenizer.from_file(str(model_file(folder, REPOSITORY, "tokenizer.json")))
 
 
 def random_params(layers: int) -> Params:
@@ -119,6 +125,10 @@ def news(tokenizer: Tokenizer, name: str, length: int = 512) -> np.ndarray:
     return tokens[: len(tokens) // length * length].reshape(-1, 1, length)
 
 
+def calibration_text(tokenizer: Tokenizer) -> list[np.ndarray]:
+    return list(news(tokenizer, "lee_background.cor")[:8])
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m examples.smollm", description=__doc__)
     add = parser.add_argument
@@ -133,18 +143,16 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     if args.random:
         params, prompt, show = random_params(args.random), [1, 3, 5, 7], str
-        calibration = np.array([[prompt]], np.int32)
+        calibration = [np.array([prompt], np.int32)]
         scheme: Any = jq.Scheme(bits=4, group_size=128, rounding="nearest")
     else:
-        params = load_params(args.model)
-        tokenizer = Tokenizer.from_file(str(model_file(args.model, REPOSITORY, "tokenizer.json")))
+        params, tokenizer = load_params(args.model), load_tokenizer(args.model)
         prompt, show = tokenizer.encode(CHAT.format(args.prompt)).ids, tokenizer.decode
-        calibration, scheme = news(tokenizer, "lee_background.cor")[:8], "w4"
+        calibration, scheme = calibration_text(tokenizer), "w4"
     params = cast(params, jnp.bfloat16)
 
-    # The table of embeddings is also the last layer, where four bits would cost the most.
-    schemes = {"layers": scheme, "embed_tokens": jq.Scheme(bits=8, rounding="nearest")}
-    qparams = jq.quantize_model(logits, params, list(calibration), schemes)
+    schemes = {"layers": scheme, "embed_tokens": TABLE_SCHEME}
+    qparams = jq.quantize_model(logits, params, calibration, schemes)
 
     cache = empty_cache(params, 1, len(prompt) + args.tokens)
     one_step = jnp.zeros((1, 1), jnp.int32), cache, jnp.int32(0)

@@ -48,7 +48,7 @@ def quantize_dynamically(site: Site, x: Any) -> QArray:
 
 
 def call_layer(site: Site, layer: Layer, x: Any, residual: Any, out: Any) -> Any:
-    """Takes `x` and the residual as the site's views show them; the result has its value's shape."""
+    """Takes `x` and the residual as the site views them; the result has its value's shape."""
     shape, weights = site.geometry, layer.weights
     if residual is not None and shape.op == "dense":
         residual = residual.reshape(*shape.x_shape[:-1], weights.format.out_channels)

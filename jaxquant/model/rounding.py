@@ -58,7 +58,7 @@ class Moments:
         self.rows += len(x) * pixels
 
     def damped(self) -> list[np.ndarray]:
-        """Scaled to a mean diagonal of 1, plus the more of the identity the fewer rows were seen."""
+        """Scaled to a mean diagonal of 1, and damped the more, the fewer rows were seen."""
         result = []
         for total in self.sums:
             depth = total.shape[-1]
