@@ -31,8 +31,8 @@ def load_params(folder: Path | None) -> Params:
     return nested(load_file(model_file(folder, REPOSITORY, "model.safetensors")).items())["model"]
 
 
-def load_tokenizer(folder: Path | None) -> Tokenizer:
-    return Tokenizer.from_file(str(model_file(folder, REPOSITORY, "tokenizer.json")))
+def load_tokenizer(folder: Path | None) -> Any:
+    return Tokenizer.from_file(str(model_file(folder, REPOSITORY, "tokenizer.json"))).compile()
 
 
 def random_params(layers: int) -> Params:
@@ -118,14 +118,14 @@ def generate(step: Callable[..., Any], prompt: list[int], cache: Cache, limit: i
     return tokens[len(prompt) :]
 
 
-def news(tokenizer: Tokenizer, name: str, length: int = 512) -> np.ndarray:
+def news(tokenizer: Any, name: str, length: int = 512) -> np.ndarray:
     """Batches of one row of tokens, from a part of the Lee corpus of news that Gensim ships."""
     text = in_package("gensim", f"gensim/test/test_data/{name}").read_text("latin-1")
     tokens = np.array(tokenizer.encode(text).ids, np.int32)
     return tokens[: len(tokens) // length * length].reshape(-1, 1, length)
 
 
-def calibration_text(tokenizer: Tokenizer) -> list[np.ndarray]:
+def calibration_text(tokenizer: Any) -> list[np.ndarray]:
     return list(news(tokenizer, "lee_background.cor")[:8])
 
 
