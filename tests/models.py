@@ -1,5 +1,7 @@
 """What the tests of whole models share."""
 
+import functools
+
 import jax
 import jax.extend
 import numpy as np
@@ -37,7 +39,7 @@ def pool(x, reduce, window=(1, 2, 2, 1), padding="VALID"):
 def assert_agree(apply, params, qparams, *args, decibels=90):
     """The default leaves room for float32's rounding alone."""
     with jax.default_matmul_precision("highest"):
-        expected = jax.jit(apply)(params, *args)
+        expected = jax.jit(functools.partial(apply, params))(*args)
         actual = jax.jit(jq.quantized(apply))(qparams, *args)
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     for got, wanted in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):

@@ -1,1 +1,1 @@
-"""The saved format, which docs/files.md specifies."""
+"""The saved format, which docs/file-format.md specifies."""

@@ -57,6 +57,8 @@ def _choose_layers(graph: Graph, rules: Rules) -> tuple[list[Recipe], dict[str, 
             notes[path] = "no pattern matches it"
         else:
             notes[path] = f"the scheme of {pattern!r} is None"
+    if not recipes:
+        raise ValueError(f"{_OP}: the scheme leaves every layer in float.")
     return recipes, notes
 
 
@@ -174,6 +176,8 @@ def quantize_model(
     if any(map(parameters.is_quantized, jax.tree.leaves(params, parameters.is_quantized))):
         raise TypeError(f"{_OP}: params must be the float model's, but some are quantized.")
     skeleton, arrays = parameters.split(params)
+    if any(isinstance(array, jax.ShapeDtypeStruct | jax.core.Tracer) for array in arrays.values()):
+        raise TypeError(f"{_OP}: params are abstract or traced. Call it outside jit, on arrays.")
     shapes = {path: parameters.abstract(array) for path, array in arrays.items()}
     if (first := next(calls, None)) is None:
         raise ValueError(f"{_OP}: batches is empty; at least one is needed to trace the model.")
