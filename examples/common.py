@@ -1,5 +1,6 @@
 """What the examples share: finding model files, comparing outputs and timing."""
 
+import argparse
 import functools
 import importlib.metadata
 from collections.abc import Callable, Iterable
@@ -13,6 +14,17 @@ from numpy.typing import ArrayLike
 
 import jaxquant as jq
 from benchmarks.wall import wall_seconds
+
+
+def add_shared_options(parser: argparse.ArgumentParser, place: str) -> None:
+    """`place` is what --save and --load name: a file or a folder."""
+    add = parser.add_argument
+    add("--check", action="store_true", help="compare the kernels with the reference")
+    add("--report", action="store_true", help="list each layer's fusions and error")
+    add("--explain", action="store_true", help="list the kernels")
+    files = parser.add_mutually_exclusive_group()
+    files.add_argument("--save", type=Path, help=f"write what is quantized to this {place}")
+    files.add_argument("--load", type=Path, help=f"read what is quantized from this {place}")
 
 
 def model_file(folder: Path | None, repository: str, path: str) -> Path:

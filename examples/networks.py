@@ -43,7 +43,7 @@ def _norm(layer: Params, x: jax.Array) -> jax.Array:
 
 
 def _classify(layer: Params, x: jax.Array) -> jax.Array:
-    return x.mean((1, 2)) @ layer["weight"] + layer["bias"]
+    return jnp.dot(x.mean((1, 2)), layer["weight"]) + layer["bias"]
 
 
 def _in_order(layers: Params) -> list[Params]:

@@ -19,7 +19,15 @@ import onnxruntime
 from jax import lax
 
 import jaxquant as jq
-from examples.common import cast, compare_with_reference, model_file, nested, print_cost, snr_db
+from examples.common import (
+    add_shared_options,
+    cast,
+    compare_with_reference,
+    model_file,
+    nested,
+    print_cost,
+    snr_db,
+)
 
 REPOSITORY = "rhasspy/piper-voices"
 VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
@@ -119,12 +127,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     source.add_argument("--latents", type=Path, help="decode this .npy file of [1, frames, 192]")
     add("--scheme", nargs="+", choices=SCHEMES, default=SCHEMES[:2])
     add("--out", type=Path, default=Path(), help="the folder for the WAV files")
-    add("--explain", action="store_true", help="list the kernels")
-    add("--check", action="store_true", help="compare the kernels with the reference")
-    add("--report", action="store_true", help="list each layer's fusions and error")
-    files = parser.add_mutually_exclusive_group()
-    files.add_argument("--save", type=Path, help="write the quantized decoders to this folder")
-    files.add_argument("--load", type=Path, help="read the quantized decoders from this folder")
+    add_shared_options(parser, "folder")
     args = parser.parse_args(argv)
 
     voice = onnx.load(model_file(args.model, REPOSITORY, VOICE))

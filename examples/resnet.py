@@ -12,7 +12,14 @@ import numpy as np
 
 import jaxquant as jq
 from examples import photos
-from examples.common import cast, compare_with_reference, model_file, print_cost, snr_db
+from examples.common import (
+    add_shared_options,
+    cast,
+    compare_with_reference,
+    model_file,
+    print_cost,
+    snr_db,
+)
 from examples.networks import NETWORKS, load_params
 
 
@@ -48,12 +55,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     add("--photos", type=Path, help="a folder of photos (default: twenty from ImageNet)")
     add("--batch", type=int, help="time this many photos at once (default: as many as there are)")
-    add("--check", action="store_true", help="compare the kernels with the reference")
-    add("--report", action="store_true", help="list each layer's fusions and error")
-    add("--explain", action="store_true", help="list the kernels")
-    files = parser.add_mutually_exclusive_group()
-    files.add_argument("--save", type=Path, help="write the quantized model to this file")
-    files.add_argument("--load", type=Path, help="read the quantized model from this file")
+    add_shared_options(parser, "file")
     args = parser.parse_args(argv)
 
     paths = photos.to_classify(args.photos)

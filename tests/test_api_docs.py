@@ -1,4 +1,4 @@
-"""The examples in the manual's pages on the contractions run as written."""
+"""The examples in the manual's pages run as written."""
 
 import re
 from pathlib import Path
@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize("page", ["api.md", "transformations.md"])
-def test_the_examples_run(page):
+@pytest.mark.parametrize("page", ["api.md", "models.md", "transformations.md"])
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     text = (Path(__file__).parents[1] / "docs" / page).read_text()
     blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     assert blocks

@@ -6,13 +6,15 @@ import shutil
 import wave
 from pathlib import Path
 
+import jax
 import nbclient
 import nbformat
+import numpy as np
 import onnx
 import pytest
 
-from examples import photos, piper, resnet
-from examples.common import model_file, snr_db
+from examples import photos, piper, resnet, smollm
+from examples.common import cast, model_file, snr_db
 
 PHONEMES = "həlˈoʊ."  # noqa: RUF001
 
@@ -44,17 +46,33 @@ def test_the_float_decoder_matches_onnx_runtime():
     voice = onnx.load(model_file(None, piper.REPOSITORY, piper.VOICE))
     config = json.loads(model_file(None, piper.REPOSITORY, f"{piper.VOICE}.json").read_bytes())
     latents, expected = piper.run_voice(voice, config, PHONEMES)
-    assert snr_db(expected, piper.float_audio(piper.load_decoder(voice), latents)) > 80
+    with jax.default_matmul_precision("highest"):
+        exact = jax.jit(piper.decode)(piper.load_decoder(voice), latents)
+    assert snr_db(expected, exact) > 80
     with pytest.raises(ValueError, match="no phonemes"):
         piper.run_voice(voice, config, "☃")
 
 
-@pytest.mark.parametrize(("scheme", "least_snr"), [("w8a16", 20), ("w8a8", 10)])
-def test_the_quantized_decoder_writes_speech(scheme, least_snr, tmp_path, capsys):
-    piper.main(["--phonemes", PHONEMES, "--scheme", scheme, "--out", str(tmp_path)])
-    assert number(r"SNR (\S+) dB", capsys.readouterr().out) > least_snr
-    with wave.open(str(tmp_path / f"piper-{scheme}.wav")) as file:
+def test_the_quantized_decoder_writes_speech(tmp_path, capsys):
+    piper.main(["--phonemes", PHONEMES, "--scheme", "w8", "--out", str(tmp_path)])
+    assert number(r"SNR (\S+) dB against float32, ", capsys.readouterr().out) > 25
+    with wave.open(str(tmp_path / "piper-w8.wav")) as file:
         assert file.getnframes() > file.getframerate() / 4
+
+
+def test_the_float_language_model_knows_a_capital():
+    tokenizer, params = smollm.load_tokenizer(None), cast(smollm.load_params(None), np.float32)
+    tokens = np.int32([tokenizer.encode("The capital of France is").ids])
+    guess = jax.jit(smollm.logits)(params, tokens)[0, -1].argmax()
+    assert tokenizer.decode([int(guess)]) == " Paris"
+
+
+def test_the_language_model_generates_on_int4_weights(capsys):
+    smollm.main(["--random", "1", "--tokens", "3", "--check"])
+    printed = capsys.readouterr().out
+    assert len(re.findall(r"\[\d+, \d+, \d+\]", printed)) == 2
+    assert number(r"reference .* SNR (\S+) dB", printed) > 30
+    assert number(r"int4 +(\S+) MB", printed) < 0.5 * number(r"bfloat16 +(\S+) MB", printed)
 
 
 def test_the_notebook_runs_and_stores_no_outputs():

@@ -26,7 +26,6 @@ Results = Iterator[tuple[str, np.ndarray]]
 
 
 def with_qwix(apply: Callable[..., Any], params: Any, calibration: Any, images: Any) -> Results:
-    """Qwix does not see the `@` of the classifier, which therefore stays in float."""
     skeleton, arrays = parameters.split(params)
 
     class Network(linen.Module):
@@ -35,16 +34,17 @@ def with_qwix(apply: Callable[..., Any], params: Any, calibration: Any, images: 
             own = {path: self.param(path, lambda _, a=a: a) for path, a in arrays.items()}
             return apply(skeleton.fill(own), x)
 
-    for method in ("absmax", "minmax"):
+    for method, is_static in (("absmax", True), ("minmax", True), ("minmax", False)):
         rule = qwix.QuantizationRule(
             weight_qtype="int8",
             act_qtype="int8",
-            act_static_scale=True,
+            act_static_scale=is_static,
             act_calibration_method=method,
         )
         model = qwix.quantize_model(Network(), qwix.PtqProvider([rule]))
         variables = model.init(jax.random.key(0), calibration)  # quantizes and calibrates
-        yield f"Qwix {method}", np.asarray(jax.jit(model.apply)(variables, images))
+        name = f"Qwix {method} {'static' if is_static else 'dynamic'}"
+        yield name, np.asarray(jax.jit(model.apply)(variables, images))
 
 
 def _to_onnx(apply: Callable[..., Any], params: Any, images: np.ndarray) -> onnx.ModelProto:

@@ -106,13 +106,11 @@ class QuantizedRun(Interpreter):
         encoding = None
         if self.plan.input_role(site):
             encoding = scope.arrays[scope.program.roles[view.value][0]]
-        key = view, shape, site.geometry.op == "dense", isinstance(encoding, QParams)
+        static = encoding if isinstance(encoding, QParams) else None
+        key = view, shape, site.geometry.op == "dense", static is None
         if key not in scope.arrays:  # layers that read the same array share its codes
             x = scope.read(view).reshape(shape)
-            is_static = isinstance(encoding, QParams)
-            scope.arrays[key] = (
-                quantize(x, encoding) if is_static else quantize_dynamically(site, x)
-            )  # type: ignore[arg-type]
+            scope.arrays[key] = quantize(x, static) if static else quantize_dynamically(site, x)
         return scope.arrays[key]
 
     def run_model(self, model: QModel, inputs: Sequence[Any]) -> Any:

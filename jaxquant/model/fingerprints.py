@@ -34,7 +34,7 @@ def _spell_jaxpr(closed: Any) -> list[Any]:
 
     def spell(atoms: Iterable[Any]) -> list[Any]:
         return [
-            _name_constant(atom.val, atom.aval.dtype)
+            _name_constant(atom.val, atom.aval.dtype)  # type: ignore[attr-defined]
             if isinstance(atom, Literal)
             else names.setdefault(atom, len(names))
             for atom in atoms

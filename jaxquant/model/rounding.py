@@ -141,7 +141,7 @@ def round_weights(w: np.ndarray, groups: int, scheme: Scheme, moments: Moments |
     w = w.reshape(-1, form.in_channels, form.out_channels)
     top, depth = 2 ** (form.bits - 1) - 1, len(w) * form.in_channels
     damped = moments.damped() if moments else []
-    importance = np.ones((), np.float32)
+    importance: np.ndarray = np.ones((), np.float32)
     if damped:
         diagonal = np.concatenate([np.einsum("gii->ig", piece) for piece in damped])
         importance = diagonal.astype(np.float32).reshape(*w.shape[:2], groups)
