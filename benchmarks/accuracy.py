@@ -12,20 +12,18 @@ from examples import photos
 from examples.common import snr_db
 from examples.networks import NETWORKS, load_params
 
-# The default, then each other choice of one of the two.
 _SETTINGS = (
-    {},
-    *({"rounding": rounding} for rounding in ("nearest", "mse")),
-    *({"calibration": method} for method in ("minmax", "percentile", "kl")),
+    *((calibration, "gptq") for calibration in ("percentile", "minmax", "mse", "kl")),
+    *(("mse", rounding) for rounding in ("mse", "nearest")),
 )
 
 
 def with_jaxquant(apply: Callable[..., Any], params: Any, calibration: Any, images: Any) -> Results:
-    for setting in _SETTINGS:
-        scheme = jq.Scheme(activations="static", **setting)
+    for method, rounding in _SETTINGS:
+        scheme = jq.Scheme(activations="static", calibration=method, rounding=rounding)
         qparams = jq.quantize_model(apply, params, [calibration], scheme, progress=False)
         logits = jax.jit(jq.quantized(apply))(qparams, images)
-        yield f"jaxquant {scheme.calibration} {scheme.rounding}", logits
+        yield f"jaxquant {method} {rounding}", logits
 
 
 _TOOLS = {"jaxquant": with_jaxquant, "onnxruntime": with_onnx_runtime, "qwix": with_qwix}

@@ -25,6 +25,12 @@ from jaxquant.model.tracing import trace
 Results = Iterator[tuple[str, np.ndarray]]
 
 
+def _conv_of_values(x: qwix.QArray, w: qwix.QArray, *args: Any, **kwargs: Any) -> jax.Array:
+    """Qwix's sum to within float32's rounding. XLA's int8 convolution takes minutes on a CPU."""
+    x, w = qwix.dequantize(x), qwix.dequantize(w)
+    return jax.lax.conv_general_dilated(x, w, *args, precision="highest", **kwargs)
+
+
 def with_qwix(apply: Callable[..., Any], params: Any, calibration: Any, images: Any) -> Results:
     skeleton, arrays = parameters.split(params)
 
@@ -41,7 +47,8 @@ def with_qwix(apply: Callable[..., Any], params: Any, calibration: Any, images: 
             act_static_scale=is_static,
             act_calibration_method=method,
         )
-        model = qwix.quantize_model(Network(), qwix.PtqProvider([rule]))
+        provider = qwix.PtqProvider([rule], _conv_general_dilated_fn=_conv_of_values)
+        model = qwix.quantize_model(Network(), provider)
         variables = model.init(jax.random.key(0), calibration)  # quantizes and calibrates
         name = f"Qwix {method} {'static' if is_static else 'dynamic'}"
         yield name, np.asarray(jax.jit(model.apply)(variables, images))

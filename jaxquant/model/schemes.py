@@ -35,7 +35,7 @@ class Scheme:
     group_size: int | None = None
     symmetric: bool = True
     activations: Literal["dynamic", "static"] | None = None
-    calibration: Literal["minmax", "percentile", "mse", "kl"] = "mse"
+    calibration: Literal["minmax", "percentile", "mse", "kl"] = "percentile"
     rounding: Literal["nearest", "mse", "gptq"] = "gptq"
 
     def __post_init__(self) -> None:
