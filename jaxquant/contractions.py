@@ -234,7 +234,7 @@ def _run(
             fields |= {"out_scale": tables[0], "out_zero": tables[1]}
             afterwards, dtype, clip = None, aligned.dtype, aligned.code_range
 
-    precision = jax.config.jax_default_matmul_precision
+    precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
     problem = Contraction(
         axes,
         groups,
