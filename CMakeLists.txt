@@ -4,6 +4,7 @@ cmake_minimum_required(VERSION 3.25)
 project(jaxquant LANGUAGES CXX)
 
 option(JAXQUANT_STRICT "Fail on a missing nvcc or a register spill" OFF)
+option(JAXQUANT_SANITIZE "Build the CPU module with AddressSanitizer and UBSan" OFF)
 set(JAXQUANT_KERNELS "." CACHE STRING "Build only the tensor-core kernels whose names match")
 
 set(CMAKE_CXX_STANDARD 17)
@@ -33,8 +34,15 @@ endif()
 include_directories("${PROJECT_SOURCE_DIR}")
 include_directories(SYSTEM "${XLA_INCLUDE_DIR}")
 
-file(GLOB cpu_sources CONFIGURE_DEPENDS cpu/*.cc)
+file(GLOB cpu_sources CONFIGURE_DEPENDS cpu/*.cc cpu/isa/*.cc)
 nanobind_add_module(_cpu NOMINSIZE ${cpu_sources})
+# Products fuse only where the source says so, or results would depend on a tile's shape. Without
+# traps, loops with comparisons vectorise; no value changes.
+target_compile_options(_cpu PRIVATE -ffp-contract=off -fno-trapping-math)
+if(JAXQUANT_SANITIZE)
+  target_compile_options(_cpu PRIVATE -O1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  target_link_options(_cpu PRIVATE -fsanitize=address,undefined)
+endif()
 install(TARGETS _cpu LIBRARY DESTINATION jaxquant)
 
 include(cuda/find_nvcc.cmake)

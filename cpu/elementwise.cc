@@ -1,116 +1,89 @@
-// The portable CPU handlers of the elementwise ops. They run the CUDA kernels' threads one by one.
-#include <functional>
-
+// The CPU handlers of the elementwise ops.
 #include "common/elementwise/decode.h"
 #include "common/elementwise/table.h"
-#include "common/elementwise/walk.h"
+#include "cpu/instruction_sets.h"
 #include "cpu/parallel.h"
 
-namespace jq {
+namespace jq::cpu {
 namespace {
 
-// Independent tasks, numbered from 0.
-struct Work {
-  int64_t tasks = 0, grain = 1;
-  std::function<void(int64_t)> run;
+// Several independent jobs as one.
+class Jobs final : public Job {
+ public:
+  void add(std::unique_ptr<Job> job) {
+    tasks += job->tasks;
+    threads = std::max(threads, job->threads);
+    ends_.push_back(tasks);
+    parts_.push_back(std::move(job));
+  }
+
+  std::unique_ptr<Worker> worker() const override { return std::make_unique<Runner>(*this); }
+
+ private:
+  struct Runner final : Worker {
+    explicit Runner(const Jobs& jobs) : jobs(jobs) {}
+    void run(int64_t task) override {
+      const auto end = std::upper_bound(jobs.ends_.begin(), jobs.ends_.end(), task);
+      const Job& part = *jobs.parts_[end - jobs.ends_.begin()];
+      part.worker()->run(task - (*end - part.tasks));
+    }
+    const Jobs& jobs;
+  };
+
+  std::vector<std::unique_ptr<Job>> parts_;
+  std::vector<int64_t> ends_;
 };
 
-template <typename Plan>
-ffi::Future schedule(const char* handler, ffi::ThreadPool& pool, Plan plan) {
-  Work work;
-  ffi::Error error = guarded(handler, [&] { work = plan(); });
-  if (error.failure()) return failed(std::move(error));
-  return parallel_for(pool, work.tasks, work.grain, [work](int64_t begin, int64_t end) {
-    for (int64_t task = begin; task < end; ++task) work.run(task);
-  });
-}
-
-Work map_work(const Map& map) {
-  if (map.count == 0) return {};
-  // Few steps keep what neighbouring threads share in the cache.
-  constexpr int kSteps = 10;
-  const auto walk = plan_walk(map, INT64_MAX, kSteps);
-  if (!walk) return {map.count, 4096, [map](int64_t index) { map_element(map, index); }};
-  Work work{walk->slabs * walk->threads, 256};
-  with_walker(*walk, [&](auto walker) {
-    work.run = [walk = *walk](int64_t thread) { decltype(walker)::run(walk, thread); };
-  });
-  return work;
-}
-
-Work table_work(const Map& map, uint8_t* table) {
+std::unique_ptr<Job> plan_table(const Map& map, uint8_t* table, int threads) {
   for (int index = 0; index < kTableSize; ++index) table[index] = table_entry(map, index);
-  return {ceil_div<int64_t>(map.count, 16), 4096, [map, table](int64_t vector) {
-            const int64_t first = 16 * vector;
-            if (first + 16 > map.count) {
-              for (int64_t i = first; i < map.count; ++i) look_up_element(table, map, i);
-              return;
-            }
-            Words<4> a, b;
-            load_words<4>(a, static_cast<const char*>(map.data[kA]) + first);
-            load_words<4>(b, static_cast<const char*>(map.data[kB]) + first);
-            store_words(static_cast<char*>(map.data[kResult]) + first, look_up(table, a, b));
-          }};
-}
-
-template <DType kType>
-void quantize_row(const DynamicRows& p, int64_t row) {
-  const RowChunks<kType> chunks(p, row);
-  Reach reach{};
-  for (int64_t i = 0; i < p.length; ++i) reach.include(load(p.x, kType, chunks.begin + i));
-  const RowEncoding encoding(reach, p.symmetric, p.code_type);
-  encoding.store(p, row);
-  for (int64_t chunk = 0; chunk < chunks.count && encoding.is_usual(); ++chunk) {
-    chunks.write(p, chunk, chunks.read(p, chunk), encoding);
-  }
-  chunks.write_rest(p, 0, 1, encoding);
+  const auto look_up_range = [map, table](int64_t begin, int64_t end) {
+    const Map own = map;  // which no store can alias
+    int64_t i = 16 * begin;
+    for (end = std::min(16 * end, own.count); i + 16 <= end; i += 16) {
+      Words<4> a, b;
+      load_words<4>(a, static_cast<const char*>(own.data[kA]) + i);
+      load_words<4>(b, static_cast<const char*>(own.data[kB]) + i);
+      store_words(static_cast<char*>(own.data[kResult]) + i, look_up(table, a, b));
+    }
+    for (; i < end; ++i) look_up_element(table, own, i);
+  };
+  return range_job(ceil_div<int64_t>(map.count, 16), 2.0 * map.count, threads, look_up_range);
 }
 
 ffi::Future map(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
                 ElementwiseAttributes attributes) {
-  return schedule("jaxquant_map", pool, [&] {
+  return handle("jaxquant_map", pool, [&](int threads) {
     const Map map = decode_map(decode_tensors(args, results, attributes), attributes);
-    if (attributes.kernel != "cpu_map_table" || !can_tabulate(map)) return map_work(map);
-    return table_work(map, static_cast<uint8_t*>(workspace(results, 1, kTableSize)));
+    const KernelName kernel(attributes.kernel);
+    if (kernel.family != "map_table" || !can_tabulate(map)) return kernel.set->map(map, threads);
+    return plan_table(map, static_cast<uint8_t*>(workspace(results, 1, kTableSize)), threads);
   });
 }
 
 ffi::Future concatenate(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
                         ElementwiseAttributes attributes) {
-  return schedule("jaxquant_concatenate", pool, [&] {
+  return handle("jaxquant_concatenate", pool, [&](int threads) {
     const auto maps = decode_concatenation(decode_tensors(args, results, attributes), attributes);
-    return Work{static_cast<int64_t>(maps.size()), 1, [maps](int64_t input) {
-                  const Work work = map_work(maps[input]);
-                  for (int64_t task = 0; task < work.tasks; ++task) work.run(task);
-                }};
+    const KernelName kernel(attributes.kernel);
+    auto jobs = std::make_unique<Jobs>();
+    for (const Map& map : maps) jobs->add(kernel.set->map(map, threads));
+    return jobs;
   });
 }
 
-ffi::Future pool(ffi::ThreadPool threads, ffi::RemainingArgs args, ffi::RemainingRets results,
+ffi::Future pool(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
                  ElementwiseAttributes attributes) {
-  return schedule("jaxquant_pool", threads, [&] {
+  return handle("jaxquant_pool", pool, [&](int threads) {
     const Pool p = decode_pool(decode_tensors(args, results, attributes), attributes);
-    Work work;
-    with_window(p, [&](auto empty) {
-      work = {p.map.count / empty.kChannels, 256, [p, empty](int64_t group) {
-                auto window = empty;
-                window.gather(p, group * window.kChannels, 0, 1);
-                window.store(p, group * window.kChannels);
-              }};
-    });
-    return work;
+    return KernelName(attributes.kernel).set->pool(p, threads);
   });
 }
 
 ffi::Future quantize_dynamic(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::RemainingRets results,
-                             bool symmetric, std::string_view) {
-  return schedule("jaxquant_quantize_dynamic", pool, [&] {
+                             bool symmetric, std::string_view kernel) {
+  return handle("jaxquant_quantize_dynamic", pool, [&](int threads) {
     const DynamicRows p = decode_dynamic(x, results, symmetric);
-    Work work{p.rows, 1 + 16384 / (p.length + 1)};
-    with_float_type(p.x_type, [&](auto type) {
-      work.run = [p](int64_t row) { quantize_row<decltype(type)::value>(p, row); };
-    });
-    return work;
+    return KernelName(kernel).set->dynamic(p, threads);
   });
 }
 
@@ -135,4 +108,4 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxquant_quantize_dynamic, quantize_dynamic,
                                   .Attr<bool>("symmetric")
                                   .Attr<std::string_view>("kernel"));
 
-}  // namespace jq
+}  // namespace jq::cpu

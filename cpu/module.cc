@@ -1,5 +1,6 @@
 #include <nanobind/nanobind.h>
 
+#include "cpu/instruction_sets.h"
 #include "xla/ffi/api/ffi.h"
 
 XLA_FFI_DECLARE_HANDLER_SYMBOL(jaxquant_contraction);
@@ -17,4 +18,11 @@ NB_MODULE(_cpu, module) {
   add("jaxquant_concatenate", jaxquant_concatenate);
   add("jaxquant_pool", jaxquant_pool);
   add("jaxquant_quantize_dynamic", jaxquant_quantize_dynamic);
+  module.def("instruction_sets", [] {
+    nanobind::list names;
+    for (const auto* set : jq::cpu::available_instruction_sets()) {
+      names.append(nanobind::str(set->name.data(), set->name.size()));
+    }
+    return names;
+  });
 }

@@ -1,37 +1,22 @@
-// Splits a range over XLA's thread pool.
+// Runs a job on XLA's thread pool.
 #pragma once
 
-#include <algorithm>
-
 #include "common/ffi.h"
+#include "cpu/job.h"
 
-namespace jq {
+namespace jq::cpu {
 
-// Runs `body(begin, end)` over [0, count), in pieces of at least `grain`. The body is copied and
-// may outlive the handler, because a handler must never block on the pool.
-template <typename Body>
-ffi::Future parallel_for(ffi::ThreadPool& pool, int64_t count, int64_t grain, Body body) {
-  const int64_t threads = std::max<int64_t>(pool.num_threads(), 1);
-  const int64_t pieces = std::clamp<int64_t>(count / grain, 1, threads);
-  ffi::CountDownPromise done(pieces);
-  ffi::Future future(done);
-  const auto run = [=](int64_t piece) mutable {
-    body(count * piece / pieces, count * (piece + 1) / pieces);
-    done.CountDown();
-  };
-  for (int64_t piece = 1; piece < pieces; ++piece) {
-    pool.Schedule([run = run, piece]() mutable { run(piece); });
-  }
-  auto own = run;
-  own(0);
-  return future;
+// The calling thread works too. The result is pending only if another thread is slow to finish.
+ffi::Future run(ffi::ThreadPool& pool, std::unique_ptr<Job> job);
+
+ffi::Future failed(ffi::Error error);
+
+// The body of a handler: `plan(threads)` checks the call and returns its job.
+template <typename Plan>
+ffi::Future handle(const char* handler, ffi::ThreadPool& pool, Plan plan) {
+  std::unique_ptr<Job> job;
+  ffi::Error error = guarded(handler, [&] { job = plan(std::max<int>(pool.num_threads(), 1)); });
+  return error.failure() ? failed(std::move(error)) : run(pool, std::move(job));
 }
 
-inline ffi::Future failed(ffi::Error error) {
-  ffi::Promise promise;
-  ffi::Future future(promise);
-  promise.SetError(std::move(error));
-  return future;
-}
-
-}  // namespace jq
+}  // namespace jq::cpu

@@ -15,6 +15,8 @@ TARGETS = (
     "jaxquant_quantize_dynamic",
 )
 
+INSTRUCTION_SETS = ("avx512", "avx2", "neon", "portable", "scalar")
+
 
 @dataclass(frozen=True)
 class Device:
@@ -24,6 +26,12 @@ class Device:
     capability: int = 0  # 90 for compute capability 9.0
     multiprocessors: int = 0
     shared_memory: int = 0  # the most that one block may use, in bytes
+    instruction_set: str | None = None  # of a CPU, if one is forced
+
+    @property
+    def prefix(self) -> str:
+        """What the names of its kernels start with."""
+        return self.instruction_set or self.platform
 
 
 H100 = Device("cuda", 90, 132, 227 * 1024)
@@ -48,3 +56,8 @@ def device_for(platform: str) -> Device | None:
     if first.platform != "gpu":
         return H100
     return Device("cuda", *module.describe_device(first.local_hardware_id))
+
+
+def instruction_sets() -> tuple[str, ...]:
+    """Those that this processor can run, from the fastest, which is the default, to the slowest."""
+    return tuple(importlib.import_module("jaxquant._cpu").instruction_sets())

@@ -15,6 +15,20 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 pytest.register_assert_rewrite("oracle", "cases")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--implementations",
+        default="reference,native",
+        help="what the tests run on; may name CPU instruction sets, as in avx2,portable",
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "implementation" in metafunc.fixturenames:
+        names = metafunc.config.getoption("implementations").split(",")
+        metafunc.parametrize("implementation", names, indirect=True)
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
 
@@ -26,7 +40,7 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
-@pytest.fixture(params=["reference", "native"])
+@pytest.fixture
 def implementation(request):
     """Runs a test on the reference, then on the default device's kernels."""
     with jq.implementation(request.param):

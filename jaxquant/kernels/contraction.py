@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant.kernels import cost
+from jaxquant.kernels import cost, cpu
 from jaxquant.kernels.attributes import activation_attribute
 from jaxquant.kernels.grid import MAX_TAPS
 from jaxquant.kernels.schedule import Loader, Schedule, schedules
@@ -80,7 +80,7 @@ def _fastest(work: Workload, device: Device, arch: int) -> Schedule | Skinny | N
 @functools.lru_cache(maxsize=4096)
 def choose_for(work: Workload, device: Device) -> Choice:
     if device.platform == "cpu":
-        return Choice("cpu_direct")
+        return Choice(cpu.contraction_kernel(work, device))
     arch = 90 if device.capability == 90 else 80
     obstacle = _obstacle(work)
     if obstacle is None:

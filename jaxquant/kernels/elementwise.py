@@ -15,6 +15,7 @@ from jaxquant.elementwise_problem import (
     Tensors,
 )
 from jaxquant.epilogue import IDENTITY
+from jaxquant.kernels import cpu
 from jaxquant.kernels.attributes import activation_attribute
 from jaxquant.kernels.contraction import Choice
 from jaxquant.native import Device
@@ -31,7 +32,16 @@ _PARTIALS_BYTES = 8 * 1024
 _BLOCK_BYTES = 64 * 1024  # of a row, in the registers of one block
 
 
-def _table_obstacle(task: Pointwise, tensors: Tensors, result: Any) -> str | None:
+def _table_threshold(task: Pointwise, device: Device) -> int | None:
+    if task.op == "quantize":
+        return None
+    if device.platform == "cpu":
+        return cpu.table_threshold(task.op)
+    costly = task.op in _COSTLY or task.activation.kind != "clamp"
+    return _TABLE_FROM_COSTLY if costly else _TABLE_FROM_CHEAP
+
+
+def _table_obstacle(tensors: Tensors, result: Any, enough: int) -> str | None:
     a, b = tensors.inputs
     if not (isinstance(a, QArray) and isinstance(b, QArray)) or result.dtype.itemsize > 1:
         return "an operand or the output is float"
@@ -40,8 +50,6 @@ def _table_obstacle(task: Pointwise, tensors: Tensors, result: Any) -> str | Non
     encodings = jax.tree.leaves((a.aligned_params, b.aligned_params, tensors.encoding))
     if any(leaf.size != 1 for leaf in encodings):
         return "an encoding is not per tensor"
-    costly = task.op in _COSTLY or task.activation.kind != "clamp"
-    enough = _TABLE_FROM_COSTLY if costly else _TABLE_FROM_CHEAP
     if not isinstance(result.size, int) or result.size < enough:
         return f"it is used from {enough:,} elements"
     return None
@@ -54,11 +62,11 @@ def choose(task: Task, tensors: Tensors, result: Any, device: Device) -> Choice:
             f"got shape {result.shape}. Reshape, or use jq.reference."
         )
     if not isinstance(task, Pointwise):
-        return Choice(f"{device.platform}_{task.op}")
-    table, direct = f"{device.platform}_map_table", f"{device.platform}_map_direct"
-    if task.op == "quantize":
+        return Choice(f"{device.prefix}_{task.op}")
+    table, direct = f"{device.prefix}_map_table", f"{device.prefix}_map_direct"
+    if (enough := _table_threshold(task, device)) is None:
         return Choice(direct)
-    if obstacle := _table_obstacle(task, tensors, result):
+    if obstacle := _table_obstacle(tensors, result, enough):
         return Choice(direct, passed_over=((table, obstacle),))
     return Choice(table, workspace=_TABLE_BYTES)
 
@@ -106,7 +114,7 @@ def choose_dynamic(x: Any, covered: int, device: Device) -> Choice:
     few = not isinstance(rows, int) or rows <= device.multiprocessors
     if device.platform == "cuda" and long and few:
         return Choice("cuda_dynamic_grid", workspace=_PARTIALS_BYTES)
-    return Choice(f"{device.platform}_dynamic_rows")
+    return Choice(f"{device.prefix}_dynamic_rows")
 
 
 def call_dynamic(choice: Choice, x: jax.Array, dynamic: Dynamic, results: list[Any]) -> Any:

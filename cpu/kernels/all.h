@@ -1,0 +1,10 @@
+// Every vectorised kernel, compiled once for each instruction set; see cpu/isa/prelude.h.
+#pragma once
+
+#include "cpu/kernels/depthwise.h"
+#include "cpu/kernels/dynamic.h"
+#include "cpu/kernels/gemm.h"
+#include "cpu/kernels/map.h"
+#include "cpu/kernels/pool.h"
+
+#define JQ_KERNELS(name) {name, plan_gemm, plan_depthwise, plan_map, plan_pool, plan_dynamic}

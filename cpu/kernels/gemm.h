@@ -1,0 +1,334 @@
+// Any contraction, as products of a panel of gathered input with tiles of the packed weights.
+//
+// A task is a block of one phase's rows, one group, and some tiles of its channels. Integer sums
+// need the sums of the weights, to remove the input's zero point; a row of ones at the top of the
+// panel yields those at the cost of one more pixel.
+#pragma once
+
+#include "cpu/kernels/finish.h"
+#include "cpu/kernels/gather.h"
+
+namespace jq::cpu {
+namespace {
+
+constexpr int kMostBlockRows = 8 * kStripRows;
+
+class GemmPlan : public Job {
+ public:
+  GemmPlan(const Problem& p, int available, int term_bytes) : problem(p), phases(p) {
+    if (p.out_channels == 0 || phases.count() == 0) return;
+    groups = p.out_channels / p.group_out;
+    for (int group = 0; group < std::min(groups, kSlab); ++group) {
+      const int lead = group * p.group_out % kSlab;
+      tiles = std::max<int>(tiles, ceil_div<int64_t>(int64_t{lead} + p.group_out, kTileChannels));
+    }
+    int64_t longest = 0;
+    double cycles = 0;
+    const double vectors = groups * ceil_div<int64_t>(p.group_out, kWidth);
+    layouts.reserve(phases.count());
+    for (int64_t i = 0; i < phases.count(); ++i) {
+      const int64_t length = layouts.emplace_back(p, phases[i]).length;
+      longest = std::max(longest, length);
+      // Loading the weights takes as long as a few rows do.
+      cycles += (phases[i].rows + 4) * vectors * (length * term_bytes / 8.0 + 4);
+    }
+    // An odd number of cache lines spreads the rows over the cache's sets.
+    pitch = (ceil_div<int64_t>(longest * term_bytes, kCacheLine) | 1) * kCacheLine / term_bytes;
+    const Parameter<int32_t>& zeros = p.x_encoding.zeros;
+    ones_rows = is_code(p.x_type) && (zeros.sample_stride || zeros.channel_stride ||
+                                      p.x_encoding.zero(0, 0) != -code_shift(p.x_type));
+    choose_threads(cycles, available);
+    cut_into_tasks(pitch * term_bytes);
+  }
+
+  Problem problem;
+  Phases phases;
+  std::vector<PanelLayout> layouts;
+  int groups = 0, tiles = 0;  // `tiles` is the most that a group has
+  int64_t pitch = 0;
+  int ones_rows = 0;
+  int block_rows = 0, task_tiles = 0;
+  int64_t blocks = 0, tile_ranges = 0;
+
+ private:
+  void cut_into_tasks(int64_t row_bytes) {
+    constexpr int64_t kPanelBytes = 320 << 10;  // leaves room in the second-level cache
+    const int64_t rows = phases.most_rows(), others = phases.count() * groups;
+    const int64_t fitting = std::clamp<int64_t>(kPanelBytes / row_bytes, kStripRows, kMostBlockRows);
+    blocks = ceil_div(rows, fitting / kMostRows * kMostRows - ones_rows);
+    // Threads that share a block each gather it, so cut the rows finer if channels are few.
+    const int64_t finest = ceil_div<int64_t>(rows, 2 * kStripRows);
+    blocks = std::max(blocks, std::min(finest, ceil_div(wanted_tasks(), others * tiles)));
+    if (blocks > 1 && others == 1) blocks = ceil_div<int64_t>(blocks, threads) * threads;
+    const int64_t even = ceil_div(ceil_div(rows, blocks) + ones_rows, int64_t{6}) * 6 - ones_rows;
+    block_rows = std::min(rows, even);
+    blocks = ceil_div<int64_t>(rows, block_rows);
+    task_tiles = ceil_div<int64_t>(tiles, ceil_div(wanted_tasks(), others * blocks));
+    tile_ranges = ceil_div(tiles, task_tiles);
+    tasks = others * blocks * tile_ranges;
+  }
+};
+
+template <typename Term>
+class GemmWorker final : public Worker {
+ public:
+  static constexpr bool kInteger = !std::is_same_v<Term, float>;
+  using Sum = std::conditional_t<kInteger, int32_t, float>;
+
+  explicit GemmWorker(const GemmPlan& plan)
+      : plan_(plan),
+        p_(plan.problem),
+        is_affine_(p_.w_zero || p_.w_offset),
+        may_fold_(may_fold(p_) && !is_affine_),
+        panel_((plan.ones_rows + plan.block_rows) * plan.pitch),
+        weight_sums_(plan.ones_rows ? int64_t{p_.scale_groups} * kTileChannels + kWidth : 0),
+        input_sums_(kInteger && is_affine_ ? int64_t{p_.scale_groups} * plan.block_rows : 0) {
+    std::fill_n(sums_, kStripSize, 0);
+  }
+
+  void run(int64_t task) override {
+    const int64_t block = task / plan_.tile_ranges;
+    if (block != block_) load_block(block);
+    const int64_t begin = int64_t{group_} * p_.group_out, end = begin + p_.group_out;
+    int64_t tile = begin / kSlab * kSlab + task % plan_.tile_ranges * plan_.task_tiles * kTileChannels;
+    for (int i = 0; i < plan_.task_tiles && tile < end && rows_; ++i, tile += kTileChannels) {
+      run_tile(tile, std::max(tile, begin), std::min(tile + kTileChannels, end));
+    }
+  }
+
+ private:
+  static constexpr int kColumns = kTileChannels / kWidth;
+
+  void load_block(int64_t block) {
+    block_ = block;
+    group_ = block % plan_.groups;
+    const int64_t place = block / plan_.groups, index = place / plan_.blocks;
+    const Phase& phase = plan_.phases[index];
+    layout_ = &plan_.layouts[index];
+    if (place != place_) {
+      place_ = place;
+      const int64_t first = place % plan_.blocks * plan_.block_rows;
+      rows_ = std::clamp<int64_t>(phase.rows - first, 0, plan_.block_rows);
+      line_count_ = plan_.phases.lines(phase, first, rows_, lines_);
+      for (int i = 0; i < line_count_; ++i) plan_.phases.output_pixels(phase, lines_[i], pixels_);
+      find_samples(p_, pixels_, rows_, samples_);
+    }
+    gather();
+  }
+
+  void gather() {
+    const int64_t pitch = plan_.pitch;
+    const int height = plan_.ones_rows + rows_;
+    const bool interleaves = kInteger && p_.weights.bits == 4;
+    const bool is_new_layout = std::exchange(cleared_for_, layout_) != layout_ || interleaves;
+    if (is_new_layout && layout_->has_gaps) {
+      std::fill_n(panel_.data(), (plan_.ones_rows + plan_.block_rows) * pitch, 0);
+    }
+    for (const PanelLayout::Piece& piece : layout_->pieces) {
+      if (!is_new_layout || !plan_.ones_rows) break;
+      std::fill_n(&panel_[piece.position], int64_t{piece.taps} * piece.channels, 1);
+    }
+    const Gather<Term> input{p_, plan_.phases, group_ * p_.group_in,
+                             panel_.data() + plan_.ones_rows * pitch, pitch};
+    for (int i = 0; i < line_count_; ++i) input.fill(lines_[i], *layout_);
+    if constexpr (kInteger) {
+      for (int row = 0; row < rows_ && !may_fold_; ++row) {
+        if (is_affine_) sum_inputs(input.panel + row * pitch, row);
+      }
+      for (int row = 0; row < height && interleaves; ++row) {
+        Term* terms = &panel_[row * pitch];
+        for (Term* end = terms + layout_->length; terms < end; terms += block_terms(4)) {
+          interleave<block_terms(4)>(terms, terms);
+        }
+      }
+    }
+  }
+
+  // As the panel holds it.
+  JQ_ALWAYS_INLINE int32_t input_zero(int64_t sample) const {
+    return p_.x_encoding.zero(sample, group_ * p_.group_in) + code_shift(p_.x_type);
+  }
+
+  void sum_inputs(const Term* terms, int row) {
+    for (int group = 0; group < p_.scale_groups; ++group) {
+      const PanelLayout::Sum& sum = layout_->sums[group];
+      int32_t total = 0;
+      for (int64_t i = 0; i < sum.length; ++i) total += terms[sum.position + i];
+      input_sums_[int64_t{group} * plan_.block_rows + row] =
+          total - sum.terms * input_zero(samples_[row]);
+    }
+  }
+
+  // Computes the channels from `begin` to `end` of the tile that starts at `tile`.
+  void run_tile(int tile, int begin, int end) {
+    tile_ = tile;
+    slabs_ = ceil_div(end - tile, kSlab);
+    columns_ = ceil_div(end - begin, kWidth);
+    for (int i = 0; i < columns_; ++i) {
+      const int channel = begin + i * kWidth;
+      const Column column{channel, lanes_left(end - channel), group_ * p_.group_in, false};
+      finishers_[i].prepare(p_, column, may_fold_);
+    }
+    weights_ = p_.weights.data + tile / kSlab * p_.weights.slab_bytes;
+    upcoming_ = reinterpret_cast<uintptr_t>(weights_) + slabs_ * p_.weights.slab_bytes;
+    upcoming_end_ = upcoming_ + slabs_ * p_.weights.slab_bytes;
+    for (int top = 0; top < plan_.ones_rows + rows_; top += kStripRows) run_strip(top);
+  }
+
+  void run_strip(int top) {
+    const int height = std::min(kStripRows, plan_.ones_rows + rows_ - top);
+    const int skipped = top ? 0 : plan_.ones_rows, first = top + skipped - plan_.ones_rows;
+    const Rows rows{pixels_ + first, samples_ + first, height - skipped};
+    for (int group = 0; group < p_.scale_groups; ++group) {
+      multiply_strip(top, height, group);
+      if (skipped) memcpy(&weight_sums_[int64_t{group} * kTileChannels], sums_, 4 * kTileChannels);
+      for (int i = 0; i < columns_; ++i) {
+        const int lane = finishers_[i].column().channel - tile_;
+        add_group(i, group, sums_ + skipped * kTileChannels + lane, rows, first);
+      }
+    }
+    for (int i = 0; i < columns_ && p_.epilogue.out_type != DType::kS32; ++i) {
+      if (!finishers_[i].is_folded()) finishers_[i].finish(totals_[i], rows);
+    }
+  }
+
+  void multiply_strip(int top, int height, int group) {
+    const PanelLayout::Sum& sum = layout_->sums[group];
+    const PanelLayout::Run* runs = layout_->runs.data() + sum.first_run;
+    // Once the next tile is fetched, the prefetches go to this one, where they cost nothing.
+    const bool is_fetched = upcoming_ >= upcoming_end_;
+    MicroOperands<Term> o{&panel_[top * plan_.pitch + sum.position],
+                          plan_.pitch,
+                          weights_,
+                          p_.weights.slab_bytes,
+                          runs,
+                          runs + sum.runs,
+                          dequantization_,
+                          is_fetched ? reinterpret_cast<uintptr_t>(weights_) : upcoming_};
+    const bool is_wide = p_.weights.bits == 8;
+    const int64_t blocks = is_wide ? sum.length / block_terms(8) : sum.length / block_terms(4);
+    if constexpr (kInteger) {
+      (is_wide ? multiply<IntegerProduct<8>> : multiply<IntegerProduct<4>>)(o, height, slabs_, blocks, sums_);
+    } else if (is_affine_) {
+      load_dequantization(group);
+      (is_wide ? multiply<FloatProduct<8, true>> : multiply<FloatProduct<4, true>>)(o, height, slabs_, blocks, sums_);
+    } else {
+      (is_wide ? multiply<FloatProduct<8, false>> : multiply<FloatProduct<4, false>>)(o, height, slabs_, blocks, sums_);
+    }
+    if (!is_fetched) upcoming_ = o.upcoming;
+  }
+
+  void load_dequantization(int group) {
+    for (int i = 0; i < slabs_ * kParts; ++i) {
+      const int lanes = std::max(lanes_left(int64_t{p_.out_channels} - tile_ - i * kWidth), 0);
+      const int64_t entry = int64_t{group} * p_.out_channels + tile_ + (lanes ? i * kWidth : 0);
+      const F32 zero = to_float(load_parameter(p_.w_zero, entry, 1, lanes, 0));
+      const F32 scale = load_parameter(p_.w_scale, entry, 1, lanes, 0.f);
+      const F32 offset = load_parameter(p_.w_offset, entry, 1, lanes, 0.f);
+      Dequantization& slab = dequantization_[i / kParts];
+      for (int lane = 0; lane < kWidth; ++lane) {
+        const int place = lane_of(i % kParts * kWidth + lane);
+        slab.zero[place] = zero[lane];
+        slab.scale[place] = scale[lane];
+        slab.offset[place] = offset[lane];
+      }
+    }
+  }
+
+  // Adds one scale group's sums to a column's totals, or where it can stores the output at once.
+  JQ_ALWAYS_INLINE void add_group(int index, int group, const Sum* sums, const Rows rows, int first) {
+    const Finisher& finisher = finishers_[index];
+    const Column column = finisher.column();
+    const int64_t entry = int64_t{group} * p_.out_channels + column.channel;
+    const F32 scale = load_lanes<F32>(p_.w_scale, entry, column.lanes);
+    F32* totals = totals_[index];
+    const auto so_far = [&](int row) { return group ? totals[row] : F32{}; };
+    if constexpr (!kInteger) {
+      const F32 factor = is_affine_ ? splat(1.f) : scale;
+      for (int row = 0; row < rows.count; ++row) {
+        totals[row] = multiply_add(read<F32>(sums + row * kTileChannels), factor, so_far(row));
+      }
+    } else {
+      U32 weight_sums{};
+      if (plan_.ones_rows) {
+        const int64_t place = int64_t{group} * kTileChannels + column.channel - tile_;
+        weight_sums = load_lanes<U32>(weight_sums_.data(), place, column.lanes);
+      }
+      const U32 shared = weight_sums * static_cast<uint32_t>(input_zero(0));
+      if (finisher.is_folded()) return finisher.requantize(sums, I32(shared), rows);
+      const bool by_sample = p_.x_encoding.zeros.sample_stride;
+      const auto centered = [&](int row) {
+        const U32 correction =
+            by_sample ? weight_sums * static_cast<uint32_t>(input_zero(rows.samples[row])) : shared;
+        return I32(read<U32>(sums + row * kTileChannels) - correction);
+      };
+      const bool is_exact = p_.epilogue.out_type == DType::kS32;
+      if (!is_affine_ && !is_exact) {
+        for (int row = 0; row < rows.count; ++row) {
+          totals[row] = multiply_add(to_float(centered(row)), scale, so_far(row));
+        }
+        return;
+      }
+      const I32 zero = load_parameter(p_.w_zero, entry, 1, column.lanes, 0);
+      const F32 offset = load_parameter(p_.w_offset, entry, 1, column.lanes, 0.f);
+      for (int row = 0; row < rows.count; ++row) {
+        const int64_t place = int64_t{group} * plan_.block_rows + first + row;
+        const I32 inputs = splat(is_affine_ ? input_sums_[place] : 0);
+        const I32 sum = centered(row), excess = I32(U32(zero) * U32(inputs));
+        if (is_exact) {
+          finisher.store_sums(rows.pixels[row], I32(U32(sum) - U32(excess)));
+        } else {
+          const F32 total = multiply_add(difference(sum, excess), scale, so_far(row));
+          totals[row] = multiply_add(to_float(inputs), offset, total);
+        }
+      }
+    }
+  }
+
+  // The float nearest to a - b, which may not fit 32 bits: both parts convert exactly.
+  static JQ_ALWAYS_INLINE F32 difference(I32 a, I32 b) {
+    const F32 high = to_float((a >> 12) - (b >> 12)), low = to_float((a & 4095) - (b & 4095));
+    return multiply_add(high, splat(4096.f), low);
+  }
+
+  alignas(kCacheLine) Sum sums_[kStripSize];
+  F32 totals_[kColumns][kStripRows];
+  Finisher finishers_[kColumns];
+  Dequantization dequantization_[kTileSlabs];
+
+  const GemmPlan& plan_;
+  const Problem& p_;
+  const bool is_affine_, may_fold_;
+  Scratch<Term> panel_;
+  Scratch<int32_t> weight_sums_, input_sums_;
+
+  // The block in the panel. Its place is its phase and rows, which the groups share.
+  int64_t block_ = -1, place_ = -1;
+  const PanelLayout *layout_ = nullptr, *cleared_for_ = nullptr;
+  int group_ = 0, rows_ = 0, line_count_ = 0;
+  Line lines_[kMostBlockRows];
+  int64_t pixels_[kMostBlockRows], samples_[kMostBlockRows];
+
+  // The tile at hand.
+  int tile_ = 0, slabs_ = 0, columns_ = 0;
+  const uint8_t* weights_ = nullptr;
+  uintptr_t upcoming_ = 0, upcoming_end_ = 0;
+};
+
+template <typename Term>
+struct Gemm final : GemmPlan {
+  Gemm(const Problem& p, int available) : GemmPlan(p, available, sizeof(Term)) {}
+  std::unique_ptr<Worker> worker() const override {
+    return std::make_unique<GemmWorker<Term>>(*this);
+  }
+};
+
+std::unique_ptr<Job> plan_gemm(const Problem& p, int threads) {
+  if (is_float(p.x_type)) return std::make_unique<Gemm<float>>(p, threads);
+  const int64_t depth = int64_t{p.taps()} * std::min(p.group_size, p.group_in);
+  require(depth <= 65536, "a sum of ", depth, " codes could overflow");
+  return std::make_unique<Gemm<Code>>(p, threads);
+}
+
+}  // namespace
+}  // namespace jq::cpu

@@ -1,0 +1,222 @@
+// The micro-kernels: a few rows of the panel times a few slabs, with the sums in registers. They
+// read the packed weights as they lie, and reorder or convert them in registers.
+#pragma once
+
+#include "cpu/kernels/values.h"
+
+namespace jq::cpu {
+namespace {
+
+constexpr int kTileSlabs = 4, kTileChannels = kTileSlabs * kSlab;
+constexpr int kMostRows = 12;
+constexpr int kParts = kSlab / kWidth;          // vectors in a slab
+constexpr int kLaneTerms = 4 / sizeof(Code);    // bytes of weights in a lane
+constexpr int kBlockSteps = 16 / kLaneTerms;
+
+// Alternates the elements of the two halves.
+template <int kCount, typename T>
+JQ_ALWAYS_INLINE void interleave(T* to, const T* from) {
+  T halves[kCount];
+  memcpy(halves, from, sizeof(halves));
+  for (int i = 0; i < kCount / 2; ++i) {
+    to[2 * i] = halves[i];
+    to[2 * i + 1] = halves[kCount / 2 + i];
+  }
+}
+
+// Where `load_weights` puts a channel of its slab.
+constexpr int lane_of(int channel) {
+  return kParts == 1 ? channel : channel % 2 * (kSlab / 2) + channel / 2;
+}
+
+// A weight is (code - zero) * scale + offset. In the order of `lane_of`.
+struct alignas(kCacheLine) Dequantization {
+  float zero[kSlab], scale[kSlab], offset[kSlab];
+};
+
+template <typename Term>
+struct MicroOperands {
+  const Term* x;
+  int64_t pitch;  // from one row to the next
+  const uint8_t* weights;
+  int64_t slab_bytes;
+  const PanelLayout::Run *runs, *runs_end;
+  const Dequantization* dequantization;  // for each slab
+  uintptr_t upcoming;                    // weights to fetch into the cache meanwhile
+};
+
+constexpr int kPrefetchBytes = 2 * kCacheLine;  // for each block
+
+// Codes times weights. The input to four-bit weights has the halves of each block interleaved,
+// which lines it up with the low nibbles and then the high ones.
+template <int kWeightBits>
+struct IntegerProduct {
+  using Term = Code;
+  using Sum = int32_t;
+  static constexpr int kBits = kWeightBits, kPlanes = 8 / kBits, kUnrolled = 4;
+  static constexpr int kWantedRows = 6;
+
+  static JQ_ALWAYS_INLINE int term(int step, int plane) { return 16 * plane + kLaneTerms * step; }
+  static JQ_ALWAYS_INLINE I32 input(const Code* x) { return splat(read<int32_t>(x)); }
+  static JQ_ALWAYS_INLINE I32 add(I32 sums, I32 x, I32 w) { return dot(sums, x, w); }
+
+  // A nibble moves to the top of its byte, which keeps its sign and multiplies it by 16.
+  static JQ_ALWAYS_INLINE I32 weights(I32 raw, int plane, const Dequantization*, int) {
+    if constexpr (kBits == 8) {
+      return raw;
+    } else if constexpr (kLaneTerms == 4) {
+      return I32((U32(raw) << (plane ? 0 : 4)) & 0xf0f0f0f0);
+    } else {
+      using Halves = Vector<int16_t, 2 * kWidth>;
+      return plane ? I32(U32(raw) & 0xfff0fff0) : I32(Halves((U32(raw) << 12) & 0xf000f000) >> 8);
+    }
+  }
+
+  static JQ_ALWAYS_INLINE I32 result(I32 sums) { return sums >> (8 - kBits); }
+};
+
+// Floats times codes, or if kAffine times dequantized weights: taking a zero point or an offset out
+// of the sum would turn an infinite input into NaN.
+template <int kWeightBits, bool kAffine>
+struct FloatProduct {
+  using Term = float;
+  using Sum = float;
+  static constexpr int kBits = kWeightBits, kPlanes = kLaneTerms * 8 / kBits, kUnrolled = 1;
+  static constexpr int kWantedRows = kMostRows;
+
+  static JQ_ALWAYS_INLINE int term(int step, int plane) {
+    if (kBits == 8) return kLaneTerms * step + plane;
+    return kLaneTerms / 2 * step + plane / 4 + plane % 4 * 8;
+  }
+  static JQ_ALWAYS_INLINE F32 input(const float* x) { return splat(*x); }
+  static JQ_ALWAYS_INLINE F32 add(F32 sums, F32 x, F32 w) { return multiply_add(x, w, sums); }
+
+  static JQ_ALWAYS_INLINE F32 weights(I32 raw, int plane, const Dequantization* slabs, int vector) {
+    constexpr int kByteBits = 32 / kLaneTerms;
+    const F32 codes = kBits == 8 ? to_float(signed_field(raw, plane * kByteBits, 8))
+                                 : nibble_to_float(raw, plane / 2 * kByteBits + plane % 2 * 4);
+    if constexpr (!kAffine) return codes;
+    const Dequantization& d = slabs[vector / kParts];
+    const int lane = vector % kParts * kWidth;
+    return multiply_add(codes - read<F32>(d.zero + lane), read<F32>(d.scale + lane),
+                        read<F32>(d.offset + lane));
+  }
+
+  static JQ_ALWAYS_INLINE F32 result(F32 sums) { return sums; }
+};
+
+template <typename Product, int kRows, int kSlabs>
+struct MicroKernel {
+  using Term = typename Product::Term;
+  using Sum = typename Product::Sum;
+  static constexpr int kVectors = kSlabs * kParts;
+  using Sums = Vector<Sum>[kRows][kVectors];
+
+  static JQ_ALWAYS_INLINE void add_step(Sums& sums, const MicroOperands<Term>& o, const Term* x,
+                                        const uint8_t* block, int step) {
+    I32 raw[kVectors];
+    JQ_UNROLL_ALL
+    for (int v = 0; v < kVectors; ++v) {
+      raw[v] = load_weights(block + v / kParts * o.slab_bytes, v % kParts, step);
+    }
+    JQ_UNROLL_ALL
+    for (int plane = 0; plane < Product::kPlanes; ++plane) {
+      Vector<Sum> weights[kVectors];
+      JQ_UNROLL_ALL
+      for (int v = 0; v < kVectors; ++v) {
+        weights[v] = Product::weights(raw[v], plane, o.dequantization, v);
+      }
+      JQ_UNROLL_ALL
+      for (int row = 0; row < kRows; ++row) {
+        const auto input = Product::input(x + row * o.pitch + Product::term(step, plane));
+        JQ_UNROLL_ALL
+        for (int v = 0; v < kVectors; ++v) {
+          sums[row][v] = Product::add(sums[row][v], input, weights[v]);
+        }
+      }
+    }
+  }
+
+  // Writes rows of kTileChannels sums.
+  static void run(const MicroOperands<Term>& operands, Sum* out) {
+    const MicroOperands<Term> o = operands;
+    Sums sums;
+    JQ_UNROLL_ALL
+    for (int row = 0; row < kRows; ++row) {
+      JQ_UNROLL_ALL
+      for (int v = 0; v < kVectors; ++v) sums[row][v] = Vector<Sum>{};
+    }
+    const Term* x = o.x;
+    uintptr_t upcoming = o.upcoming;
+    for (const PanelLayout::Run* run = o.runs; run != o.runs_end; ++run) {
+      const uint8_t *block = o.weights + run->begin * kBlockBytes;
+      const uint8_t *end = o.weights + run->end * kBlockBytes;
+      do {
+        for (int i = 0; i < kPrefetchBytes; i += kCacheLine) {
+          __builtin_prefetch(reinterpret_cast<const void*>(upcoming + i), 0, 2);
+        }
+        upcoming += kPrefetchBytes;
+        JQ_PRAGMA(GCC unroll 1)
+        for (int step = 0; step < kBlockSteps; step += Product::kUnrolled) {
+          JQ_UNROLL_ALL
+          for (int i = 0; i < Product::kUnrolled; ++i) add_step(sums, o, x, block, step + i);
+        }
+        x += block_terms(Product::kBits);
+      } while ((block += kBlockBytes) != end);
+    }
+    JQ_UNROLL_ALL
+    for (int row = 0; row < kRows; ++row) {
+      JQ_UNROLL_ALL
+      for (int v = 0; v < kVectors; ++v) {
+        write(out + row * kTileChannels + v * kWidth, Product::result(sums[row][v]));
+      }
+    }
+    for (int i = 0; kParts > 1 && i < kRows * kSlabs; ++i) {
+      Sum* slab = out + i / kSlabs * kTileChannels + i % kSlabs * kSlab;
+      interleave<kSlab>(slab, slab);
+    }
+  }
+};
+
+constexpr int most_rows(int slabs) { return least(kMostRows, kAccumulators / (slabs * kParts)); }
+
+// Covers `rows` with the tallest micro-kernels that fit: the full height, then powers of two.
+template <typename Product, int kSlabs, int kRows = most_rows(kSlabs)>
+JQ_ALWAYS_INLINE void multiply_rows(MicroOperands<typename Product::Term>& o, int rows,
+                                    int64_t blocks, typename Product::Sum* out) {
+  for (; rows >= kRows; rows -= kRows) {
+    MicroKernel<Product, kRows, kSlabs>::run(o, out);
+    o.x += kRows * o.pitch;
+    o.upcoming += blocks * kPrefetchBytes;
+    out += kRows * kTileChannels;
+  }
+  if constexpr (kRows > 1) {
+    multiply_rows<Product, kSlabs, (kRows > 4 ? 4 : kRows > 2 ? 2 : 1)>(o, rows, blocks, out);
+  }
+}
+
+// Any number of rows times up to kTileSlabs slabs. Wide micro-kernels load less input for each
+// product, and tall ones decode fewer weights. Moves `o.upcoming` on.
+template <typename Product, int kSlabs = kTileSlabs>
+void multiply(MicroOperands<typename Product::Term>& o, int rows, int slabs, int64_t blocks,
+              typename Product::Sum* out) {
+  MicroOperands<typename Product::Term> rest = o;
+  if constexpr (most_rows(kSlabs) > 0) {
+    const bool is_tall = kSlabs == 1 || most_rows(kSlabs) >= least(rows, Product::kWantedRows);
+    for (; is_tall && slabs >= kSlabs; slabs -= kSlabs) {
+      multiply_rows<Product, kSlabs>(rest, rows, blocks, out);
+      out += kSlabs * kSlab;
+      rest.x = o.x;
+      if (slabs == kSlabs) continue;
+      rest.weights += kSlabs * o.slab_bytes;
+      rest.dequantization += kSlabs;
+    }
+  }
+  if constexpr (kSlabs > 1) {
+    if (slabs) multiply<Product, kSlabs / 2>(rest, rows, slabs, blocks, out);
+  }
+  o.upcoming = rest.upcoming;
+}
+
+}  // namespace
+}  // namespace jq::cpu

@@ -1,0 +1,125 @@
+// Max and average pooling, with channels along the lanes.
+#pragma once
+
+#include "cpu/kernels/values.h"
+
+namespace jq::cpu {
+namespace {
+
+// The part of one output pixel's window that lies inside the input.
+class PoolWindow {
+ public:
+  PoolWindow(const Pool& p, int64_t pixel) : p_(p) {
+    for (int i = kPoolAxes - 1; i >= 0; --i) {
+      at_[i] = pixel % p.axes[i].out;
+      pixel /= p.axes[i].out;
+    }
+    sample_ = pixel;
+    locate();
+  }
+
+  JQ_ALWAYS_INLINE void advance() {
+    int axis = kPoolAxes - 1;
+    while (axis >= 0 && ++at_[axis] == p_.axes[axis].out) at_[axis--] = 0;
+    sample_ += axis < 0;
+    locate();
+  }
+
+  int inside() const { return extent_[0] * extent_[1] * extent_[2]; }
+
+  // Calls `visit` with the index in x of each tap's first channel.
+  template <typename Visit>
+  JQ_ALWAYS_INLINE void for_each_tap(Visit visit) const {
+    const int64_t channels = p_.channels, row = p_.axes[2].in * channels, plane = p_.axes[1].in * row;
+    for (int z = 0; z < extent_[0]; ++z) {
+      for (int y = 0; y < extent_[1]; ++y) {
+        for (int x = 0; x < extent_[2]; ++x) visit(first_ + z * plane + y * row + x * channels);
+      }
+    }
+  }
+
+ private:
+  JQ_ALWAYS_INLINE void locate() {
+    first_ = sample_;
+    for (int i = 0; i < kPoolAxes; ++i) {
+      const PoolAxis& axis = p_.axes[i];
+      const int64_t corner = at_[i] * axis.stride - axis.pad_lo, begin = std::max<int64_t>(corner, 0);
+      extent_[i] = std::max<int64_t>(std::min(corner + axis.taps, axis.in) - begin, 0);
+      first_ = first_ * axis.in + begin;
+    }
+    first_ *= p_.channels;
+  }
+
+  const Pool& p_;
+  int64_t sample_, at_[kPoolAxes], first_;
+  int extent_[kPoolAxes];
+};
+
+inline void max_pool(const Pool p, int64_t begin, int64_t end) {
+  constexpr int kBytes = sizeof(I32);
+  using Bytes = Vector<uint8_t, kBytes>;
+  const auto* x = static_cast<const uint8_t*>(p.map.data[kA]);
+  const uint8_t flip = p.map.a_type == DType::kS8 ? 0x80 : 0;
+  PoolWindow window(p, begin);
+  for (int64_t pixel = begin; pixel < end; ++pixel, window.advance()) {
+    uint8_t* out = static_cast<uint8_t*>(p.map.data[kResult]) + pixel * p.channels;
+    for (int64_t channel = 0; channel < p.channels; channel += kBytes) {
+      const int count = std::min<int64_t>(p.channels - channel, kBytes);
+      Bytes largest{};
+      window.for_each_tap([&](int64_t index) {
+        const uint8_t* from = x + index + channel;
+        const Bytes codes = (count == kBytes ? read<Bytes>(from) : load_first<Bytes>(from, count)) ^ flip;
+        largest = codes > largest ? codes : largest;
+      });
+      largest ^= flip;
+      count == kBytes ? write(out + channel, largest) : store_first(out + channel, largest, count);
+    }
+  }
+}
+
+template <DType kType>
+void average_pool(const Pool p, int64_t begin, int64_t end) {
+  const Map& map = p.map;
+  PoolWindow window(p, begin);
+  for (int64_t pixel = begin; pixel < end; ++pixel, window.advance()) {
+    const Offsets at = map.locate(pixel * p.channels, map.rank);
+    const float taps = p.mode == PoolMode::kAverage ? p.taps() : window.inside();
+    for (int64_t channel = 0; channel < p.channels; channel += kWidth) {
+      const int lanes = lanes_left(p.channels - channel);
+      const auto parameter = [&](int slot, auto absent) {
+        const int64_t stride = map.stride[map.rank - 1].of[slot];
+        return load_parameter(static_cast<const decltype(absent)*>(map.data[slot]),
+                              at.of[slot] + channel * stride, stride, lanes, absent);
+      };
+      U32 sums = U32(parameter(kA + kZero, 0)) * static_cast<uint32_t>(-window.inside());
+      window.for_each_tap([&](int64_t index) {
+        sums += U32(load_codes<kType>(map.data[kA], index + channel, lanes));
+      });
+      const F32 means = to_float(I32(sums)) / taps * parameter(kA + kScale, 1.f);
+      const int64_t index = pixel * p.channels + channel;
+      with_type(map.out_type, [&](auto tag) {
+        if constexpr (is_float(tag())) {
+          store_floats<tag()>(map.data[kResult], index, lanes, means);
+        } else {
+          const auto out = Quantizer::of(parameter(kResult + kScale, 1.f),
+                                         parameter(kResult + kZero, 0), map.code_lo, map.code_hi);
+          store_lanes(map.data[kResult], index, lanes, out.codes(means));
+        }
+      });
+    }
+  }
+}
+
+std::unique_ptr<Job> plan_pool(const Pool& p, int threads) {
+  const bool is_max = p.mode == PoolMode::kMax;
+  const auto run = is_max                       ? max_pool
+                   : p.map.a_type == DType::kS8 ? average_pool<DType::kS8>
+                                                : average_pool<DType::kU8>;
+  const int64_t pixels = p.map.count ? p.map.count / p.channels : 0;
+  const double vectors = ceil_div<int64_t>(p.channels, is_max ? sizeof(I32) : kWidth);
+  return range_job(pixels, pixels * (20 + vectors * (10 + 2 * p.taps())), threads,
+                   [p, run](int64_t begin, int64_t end) { run(p, begin, end); });
+}
+
+}  // namespace
+}  // namespace jq::cpu

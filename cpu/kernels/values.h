@@ -1,0 +1,159 @@
+// Loading, activating, quantizing and storing vectors: common/epilogue.h, many lanes at a time.
+#pragma once
+
+#include "cpu/kernels/types.h"
+
+namespace jq::cpu {
+namespace {
+
+template <DType kType>
+using TypeTag = std::integral_constant<DType, kType>;
+
+// Lifts the choice of type out of the loop in `visit`. A bool counts as a uint8.
+template <typename Visit>
+JQ_ALWAYS_INLINE void with_type(DType type, Visit visit) {
+  switch (type) {
+    case DType::kF32:
+      return visit(TypeTag<DType::kF32>{});
+    case DType::kBF16:
+      return visit(TypeTag<DType::kBF16>{});
+    case DType::kF16:
+      return visit(TypeTag<DType::kF16>{});
+    case DType::kS8:
+      return visit(TypeTag<DType::kS8>{});
+    default:
+      return visit(TypeTag<DType::kU8>{});
+  }
+}
+
+JQ_ALWAYS_INLINE int lanes_left(int64_t count) { return count < kWidth ? count : kWidth; }
+
+// The first `lanes` lanes; the others read as 0.
+template <typename V>
+JQ_ALWAYS_INLINE V load_lanes(const void* data, int64_t index, int lanes) {
+  constexpr int kSize = sizeof(V) / kWidth;
+  const char* from = static_cast<const char*>(data) + index * kSize;
+  return __builtin_expect(lanes == kWidth, 1) ? read<V>(from) : load_first<V>(from, lanes * kSize);
+}
+
+template <typename V>
+JQ_ALWAYS_INLINE void store_lanes(void* data, int64_t index, int lanes, V vector) {
+  constexpr int kSize = sizeof(V) / kWidth;
+  char* to = static_cast<char*>(data) + index * kSize;
+  __builtin_expect(lanes == kWidth, 1) ? write(to, vector) : store_first(to, vector, lanes * kSize);
+}
+
+template <DType kType>
+JQ_ALWAYS_INLINE I32 load_codes(const void* data, int64_t index, int lanes) {
+  return widen(load_lanes<std::conditional_t<kType == DType::kS8, I8, U8>>(data, index, lanes));
+}
+
+// Floats' values, or codes as they stand.
+template <DType kType>
+JQ_ALWAYS_INLINE F32 load_values(const void* data, int64_t index, int lanes) {
+  if constexpr (kType == DType::kF32) {
+    return load_lanes<F32>(data, index, lanes);
+  } else if constexpr (kType == DType::kBF16) {
+    return F32(U32(widen(load_lanes<U16>(data, index, lanes))) << 16);
+  } else if constexpr (kType == DType::kF16) {
+    return from_float16(load_lanes<U16>(data, index, lanes));
+  } else {
+    return to_float(load_codes<kType>(data, index, lanes));
+  }
+}
+
+template <DType kType>
+JQ_ALWAYS_INLINE void store_floats(void* data, int64_t index, int lanes, F32 values) {
+  if constexpr (kType == DType::kF32) {
+    store_lanes(data, index, lanes, values);
+  } else if constexpr (kType == DType::kF16) {
+    store_lanes(data, index, lanes, to_float16(values));
+  } else {
+    const U32 bits = U32(values);
+    const I32 rounded = I32((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+    store_lanes(data, index, lanes, narrow_to_halves(values == values ? rounded : splat(0x7fc0)));
+  }
+}
+
+// A scale or zero point whose `stride` from lane to lane is 0 or 1.
+template <typename T>
+JQ_ALWAYS_INLINE Vector<T> load_parameter(const T* data, int64_t index, int64_t stride, int lanes,
+                                          T absent) {
+  if (!data) return splat(absent);
+  return stride ? load_lanes<Vector<T>>(data, index, lanes) : splat(data[index]);
+}
+
+template <typename T>
+JQ_ALWAYS_INLINE Vector<T> load_parameter(const Parameter<T>& p, int64_t sample, int channel,
+                                          int lanes, T absent) {
+  const int64_t index = sample * p.sample_stride + channel * p.channel_stride;
+  return load_parameter(p.data, index, p.channel_stride, lanes, absent);
+}
+
+struct Quantizer {
+  F32 scale, lo, hi;  // the bounds are codes less the zero point
+  I32 zero;
+
+  static JQ_ALWAYS_INLINE Quantizer of(F32 scale, I32 zero, int code_lo, int code_hi) {
+    const F32 offset = to_float(zero);
+    return {scale, static_cast<float>(code_lo) - offset, static_cast<float>(code_hi) - offset, zero};
+  }
+
+  JQ_ALWAYS_INLINE F32 bounded(F32 scaled) const { return at_most(at_least(scaled, lo), hi); }
+
+  // Of values that are already divided by the scale, and are not NaN.
+  JQ_ALWAYS_INLINE U8 round(F32 scaled) const {
+    return narrow_to_bytes(I32(U32(nearest(bounded(scaled))) + U32(zero)));
+  }
+
+  JQ_ALWAYS_INLINE U8 codes(F32 values) const {
+    const F32 scaled = values / scale;
+    return round(scaled == scaled ? scaled : F32{});
+  }
+};
+
+// e^x within two units in the last place; it stays near 1e-38 below -87, and is infinite from 88.
+JQ_ALWAYS_INLINE F32 exponential(F32 x) {
+  constexpr float kLog2E = 1.44269504f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
+  const F32 bounded = at_most(at_least(x, splat(-87.f)), splat(88.f));
+  const F32 shifted = multiply_add(bounded, splat(kLog2E), splat(kRounder));
+  const F32 whole = shifted - kRounder;
+  const F32 rest =
+      multiply_add(whole, splat(-kLn2Low), multiply_add(whole, splat(-kLn2High), bounded));
+  F32 series = splat(1.f / 5040);
+  JQ_UNROLL_ALL
+  for (const float factorial : {720.f, 120.f, 24.f, 6.f, 2.f, 1.f, 1.f}) {
+    series = multiply_add(series, rest, splat(1 / factorial));
+  }
+  return x > 88.f ? splat(INFINITY) : series * F32((U32(shifted) + 127) << 23);
+}
+
+// In place, on whole vectors.
+inline void activate_all(float* values, int vectors, const Activation& activation) {
+  const Activation a = activation;
+  float* const end = values + vectors * kWidth;
+  switch (a.kind) {
+    case ActivationKind::kClamp:
+      if (a.lo == -INFINITY && a.hi == INFINITY) return;
+      for (float* v = values; v < end; v += kWidth) {
+        write(v, at_most(at_least(read<F32>(v), splat(a.lo)), splat(a.hi)));
+      }
+      return;
+    case ActivationKind::kLeakyRelu:
+      for (float* v = values; v < end; ++v) *v = leaky_relu(*v, a.slope);
+      return;
+    case ActivationKind::kHardSwish:
+      for (float* v = values; v < end; ++v) *v = hard_swish(*v);
+      return;
+    default:  // as `gated`
+      for (float* v = values; v < end; v += kWidth) {
+        const F32 x = read<F32>(v);
+        const bool gelu = a.kind == ActivationKind::kGelu;
+        const F32 logit = gelu ? x * (1.5957691216f + 0.0713548163f * x * x) : x;
+        write(v, x / (1 + exponential(-logit)));
+      }
+  }
+}
+
+}  // namespace
+}  // namespace jq::cpu
