@@ -8,6 +8,7 @@ from jaxquant.model.execution import quantized
 from jaxquant.model.qmodel import QModel
 from jaxquant.model.reporting import report
 from jaxquant.model.schemes import Scheme
+from jaxquant.native import instruction_sets
 from jaxquant.ops.contraction import conv, conv_transpose, dense
 from jaxquant.ops.elementwise import (
     add,
@@ -66,6 +67,7 @@ __all__ = [
     "greater",
     "greater_equal",
     "implementation",
+    "instruction_sets",
     "less",
     "less_equal",
     "load",

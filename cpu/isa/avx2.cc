@@ -35,6 +35,17 @@ JQ_ALWAYS_INLINE F32 at_least(F32 value, F32 bound) { return _mm256_max_ps(bound
 JQ_ALWAYS_INLINE F32 at_most(F32 value, F32 bound) { return _mm256_min_ps(bound, value); }
 JQ_ALWAYS_INLINE I32 nearest(F32 value) { return I32(_mm256_cvtps_epi32(value)); }
 
+JQ_ALWAYS_INLINE __m256i round_to_halves(const F32* v, int16_t zero) {
+  const __m256i halves = _mm256_packs_epi32(_mm256_cvtps_epi32(v[0]), _mm256_cvtps_epi32(v[1]));
+  return _mm256_adds_epi16(halves, _mm256_set1_epi16(zero));
+}
+
+JQ_ALWAYS_INLINE Bytes round_to_bytes(const F32* v, int16_t zero) {
+  constexpr I32 kOrder = {0, 4, 1, 5, 2, 6, 3, 7};
+  const __m256i mixed = _mm256_packs_epi16(round_to_halves(v, zero), round_to_halves(v + 2, zero));
+  return Bytes(_mm256_permutevar8x32_epi32(mixed, __m256i(kOrder)));
+}
+
 JQ_ALWAYS_INLINE I32 widen(I8 v) { return I32(_mm256_cvtepi8_epi32(_mm_loadu_si64(&v))); }
 JQ_ALWAYS_INLINE I32 widen(U8 v) { return I32(_mm256_cvtepu8_epi32(_mm_loadu_si64(&v))); }
 JQ_ALWAYS_INLINE I32 widen(U16 v) { return I32(_mm256_cvtepu16_epi32(__m128i(v))); }

@@ -41,6 +41,17 @@ JQ_ALWAYS_INLINE F32 at_least(F32 value, F32 bound) { return _mm512_max_ps(bound
 JQ_ALWAYS_INLINE F32 at_most(F32 value, F32 bound) { return _mm512_min_ps(bound, value); }
 JQ_ALWAYS_INLINE I32 nearest(F32 value) { return I32(_mm512_cvtps_epi32(value)); }
 
+JQ_ALWAYS_INLINE __m512i round_to_halves(const F32* v, int16_t zero) {
+  const __m512i halves = _mm512_packs_epi32(_mm512_cvtps_epi32(v[0]), _mm512_cvtps_epi32(v[1]));
+  return _mm512_adds_epi16(halves, _mm512_set1_epi16(zero));
+}
+
+JQ_ALWAYS_INLINE Bytes round_to_bytes(const F32* v, int16_t zero) {
+  constexpr I32 kOrder = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+  const __m512i mixed = _mm512_packs_epi16(round_to_halves(v, zero), round_to_halves(v + 2, zero));
+  return Bytes(_mm512_permutexvar_epi32(__m512i(kOrder), mixed));
+}
+
 JQ_ALWAYS_INLINE I32 widen(I8 v) { return I32(_mm512_cvtepi8_epi32(__m128i(v))); }
 JQ_ALWAYS_INLINE I32 widen(U8 v) { return I32(_mm512_cvtepu8_epi32(__m128i(v))); }
 JQ_ALWAYS_INLINE I32 widen(U16 v) { return I32(_mm512_cvtepu16_epi32(__m256i(v))); }

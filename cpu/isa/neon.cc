@@ -43,6 +43,15 @@ JQ_ALWAYS_INLINE F32 at_least(F32 value, F32 bound) { return vmaxq_f32(value, bo
 JQ_ALWAYS_INLINE F32 at_most(F32 value, F32 bound) { return vminq_f32(value, bound); }
 JQ_ALWAYS_INLINE I32 nearest(F32 value) { return I32(vcvtnq_s32_f32(value)); }
 
+JQ_ALWAYS_INLINE int16x8_t round_to_halves(const F32* v, int16_t zero) {
+  const int16x8_t halves = vqmovn_high_s32(vqmovn_s32(vcvtnq_s32_f32(v[0])), vcvtnq_s32_f32(v[1]));
+  return vqaddq_s16(halves, vdupq_n_s16(zero));
+}
+
+JQ_ALWAYS_INLINE Bytes round_to_bytes(const F32* v, int16_t zero) {
+  return Bytes(vqmovn_high_s16(vqmovn_s16(round_to_halves(v, zero)), round_to_halves(v + 2, zero)));
+}
+
 JQ_ALWAYS_INLINE I32 widen(I8 v) {
   const int8x8_t bytes = vreinterpret_s8_s32(vdup_n_s32(read<int32_t>(&v)));
   return I32(vmovl_s16(vget_low_s16(vmovl_s8(bytes))));

@@ -35,6 +35,15 @@ JQ_ALWAYS_INLINE F32 at_least(F32 value, F32 bound) { return value < bound ? bou
 JQ_ALWAYS_INLINE F32 at_most(F32 value, F32 bound) { return value > bound ? bound : value; }
 JQ_ALWAYS_INLINE I32 nearest(F32 value) { return I32(value + kRounder) - I32(splat(kRounder)); }
 
+JQ_ALWAYS_INLINE Bytes round_to_bytes(const F32* v, int16_t zero) {
+  U8 parts[kPacked];
+  for (int i = 0; i < kPacked; ++i) {
+    const F32 bounded = at_most(at_least(v[i], splat(-128.f - zero)), splat(127.f - zero));
+    parts[i] = narrow_to_bytes(nearest(bounded) + int32_t{zero});
+  }
+  return read<Bytes>(parts);
+}
+
 JQ_ALWAYS_INLINE I32 widen(U16 v) { return __builtin_convertvector(v, I32); }
 JQ_ALWAYS_INLINE I32 widen(U8 v) { return widen(__builtin_convertvector(v, U16)); }
 JQ_ALWAYS_INLINE I32 widen(I8 v) { return signed_field(widen(U8(v)), 0, 8); }

@@ -15,6 +15,8 @@
 //   multiply_add      on floats, and on whole numbers that fit 16 bits
 //   at_least, at_most bounds that let NaN through
 //   nearest           rounds half to even, for results that fit 22 bits
+//   round_to_bytes    rounds kPacked vectors that fit 32 bits, adds a number and saturates to int8
+//   nibble_to_float   the signed four bits from a given one on
 //   widen, narrow_to_bytes, narrow_to_halves, from_float16, to_float16
 //   load_first, store_first   the first bytes of a vector, touching no other memory
 #pragma once

@@ -2,7 +2,7 @@
 // input is read where it lies, through a table with a pointer for each tap of each pixel.
 #pragma once
 
-#include "cpu/kernels/finish.h"
+#include "cpu/kernels/requantize.h"
 
 namespace jq::cpu {
 namespace {
@@ -71,7 +71,6 @@ class DepthwiseWorker final : public Worker {
  private:
   static constexpr bool kInteger = is_code(kType);
   using Sum = std::conditional_t<kInteger, int32_t, float>;
-  static constexpr int kColumns = kTileChannels / kWidth;
   // The micro-kernel's pixels and columns.
   static constexpr int kPixels = 4, kVectors = kAccumulators >= 16 ? 4 : 2;
 
@@ -79,13 +78,13 @@ class DepthwiseWorker final : public Worker {
     return static_cast<const char*>(p_.x) + pixel * pixel_bytes_;
   }
 
-  JQ_ALWAYS_INLINE I32 input_zeros(int channel, int lanes) const {
-    return load_parameter(p_.x_encoding.zeros, sample_, channel, lanes, 0);
+  JQ_ALWAYS_INLINE I32 input_zeros(const Channels& column) const {
+    return column.parameter(p_.x_encoding.zeros, sample_, 0);
   }
 
   void fill_padding() {
     for (int64_t channel = 0; channel < p_.in_channels; channel += kWidth) {
-      const I32 zeros = input_zeros(channel, lanes_left(p_.in_channels - channel));
+      const I32 zeros = input_zeros({static_cast<int>(channel), lanes_left(p_.in_channels - channel), Channels::kOwn});
       write(&padding_[channel], narrow_to_bytes(zeros));
     }
   }
@@ -140,19 +139,18 @@ class DepthwiseWorker final : public Worker {
 
   void load_tile(const Phase& phase, int tile) {
     const int channels = std::min(kTileChannels, p_.out_channels - tile);
-    columns_ = ceil_div(channels, kWidth);
+    channels_ = {tile, channels, Channels::kOwn};
+    requantizes_ = may_requantize_ && requantizer_.prepare(p_, channels_);
     for (int i = 0; i < ceil_div(channels, kSlab); ++i) {
       const uint8_t* slab = p_.weights.data + (tile / kSlab + i) * p_.weights.slab_bytes;
       for (int tap = 0; tap < taps_; ++tap) {
         load_slab(slab, phase.taps[tap].weight, &weights_[tap * kTileChannels + i * kSlab]);
       }
     }
-    for (int i = 0; i < columns_; ++i) {
-      const int channel = tile + i * kWidth, lanes = lanes_left(p_.out_channels - channel);
-      finishers_[i].prepare(p_, {channel, lanes, channel, true}, may_fold_);
-      const I32 zero = load_parameter(p_.w_zero, channel, 1, lanes, 0);
-      const F32 scale = load_lanes<F32>(p_.w_scale, channel, lanes);
-      const F32 offset = load_parameter(p_.w_offset, channel, 1, lanes, 0.f);
+    for (int i = 0; i < channels_.columns(); ++i) {
+      const Channels column = channels_.column(i);
+      const I32 zero = column.load(p_.w_zero);
+      const F32 scale = column.load(p_.w_scale), offset = column.load(p_.w_offset);
       U32 total{};
       for (int tap = 0; tap < taps_; ++tap) {
         int32_t* place = &weights_[tap * kTileChannels + i * kWidth];
@@ -160,7 +158,8 @@ class DepthwiseWorker final : public Worker {
         total += U32(centered);
         write(place, kInteger ? centered & 0xffff : I32(multiply_add(to_float(centered), scale, offset)));
       }
-      corrections_[i] = I32(total * U32(input_zeros(channel, lanes)));
+      corrections_[i] = I32(total * U32(input_zeros(column)));
+      requantizer_.correct(i, corrections_[i]);
     }
   }
 
@@ -200,58 +199,60 @@ class DepthwiseWorker final : public Worker {
 
   void run_strip(int tile, int top, const Rows& rows) {
     int done = 0;
-    for (; done + kVectors <= columns_; done += kVectors) multiply<kVectors>(tile, done, top, rows.count);
-    for (; done < columns_; ++done) multiply<1>(tile, done, top, rows.count);
-    for (int i = 0; i < columns_; ++i) {
+    for (; done + kVectors <= channels_.columns(); done += kVectors) multiply<kVectors>(tile, done, top, rows.count);
+    for (; done < channels_.columns(); ++done) multiply<1>(tile, done, top, rows.count);
+    if constexpr (kInteger) {
+      if (requantizes_) return requantizer_.run(sums_, rows.pixels, rows.count);
+    }
+    for (int i = 0; i < channels_.columns(); ++i) {
       const Sum* sums = sums_ + i * kWidth;
       if constexpr (kInteger) {
-        finish_integers(finishers_[i], sums, corrections_[i], top, rows);
+        finish_integers(channels_.column(i), sums, corrections_[i], top, rows);
       } else {
         F32 totals[kStripRows];
         for (int row = 0; row < rows.count; ++row) totals[row] = read<F32>(sums + row * kTileChannels);
-        finishers_[i].finish(totals, rows);
+        finish_column(p_, channels_.column(i), rows, totals);
       }
     }
   }
 
-  void finish_integers(const Finisher& finisher, const int32_t* sums, I32 correction, int top,
+  void finish_integers(const Channels column, const int32_t* sums, I32 correction, int top,
                        const Rows& rows) const {
-    if (finisher.is_folded()) return finisher.requantize(sums, correction, rows);
-    const Column column = finisher.column();
     const auto centered = [&](int row) {
       return I32(read<U32>(sums + row * kTileChannels) - U32(correction));
     };
     if (p_.epilogue.out_type == DType::kS32) {
-      for (int row = 0; row < rows.count; ++row) finisher.store_sums(rows.pixels[row], centered(row));
+      for (int row = 0; row < rows.count; ++row) store_sums(p_, column, rows.pixels[row], centered(row));
       return;
     }
     F32 totals[kStripRows];
-    const F32 scale = load_lanes<F32>(p_.w_scale, column.channel, column.lanes);
+    const F32 scale = column.load(p_.w_scale), offset = column.load(p_.w_offset);
     for (int row = 0; row < rows.count; ++row) totals[row] = to_float(centered(row)) * scale;
     for (int row = 0; row < rows.count && p_.w_offset; ++row) {
-      I32 inputs = -taps_ * input_zeros(column.channel, column.lanes);
+      I32 inputs = -taps_ * input_zeros(column);
       for (int64_t tap = 0; tap < taps_; ++tap) {
-        inputs += load(sources_[tap * height_ + top + row], column.channel);
+        inputs += load(sources_[tap * height_ + top + row], column.first);
       }
-      const F32 offset = load_lanes<F32>(p_.w_offset, column.channel, column.lanes);
       totals[row] = multiply_add(to_float(inputs), offset, totals[row]);
     }
-    finisher.finish(totals, rows);
+    finish_column(p_, column, rows, totals);
   }
 
   alignas(kCacheLine) Sum sums_[kStripSize];
   I32 corrections_[kColumns];
-  Finisher finishers_[kColumns];
+  Requantizer requantizer_;
 
   const DepthwisePlan& plan_;
   const Problem& p_;
-  const bool may_fold_ = may_fold(p_);
+  const bool may_requantize_ = may_requantize(p_);
+  bool requantizes_ = false;
+  Channels channels_{};
   const int64_t pixel_bytes_;
   Scratch<const char*> sources_;  // [taps, height_]
   Scratch<int32_t> weights_;      // [taps, kTileChannels], as Sum
   Scratch<char> padding_, last_pixels_;
   int64_t first_copied_, sample_ = kInteger ? -1 : 0;
-  int taps_ = 0, height_ = 0, columns_ = 0;
+  int taps_ = 0, height_ = 0;
   Line lines_[DepthwisePlan::kMostRows];
   int64_t pixels_[DepthwisePlan::kMostRows], samples_[DepthwisePlan::kMostRows];
 };

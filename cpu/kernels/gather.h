@@ -25,14 +25,14 @@ void copy_rows(const Copy<Code> c, DType type) {
   if constexpr (kStep > 1) {
     if (c.count < kStep) return copy_rows<kStep / 2>(c, type);
   }
-  using Bytes = Vector<int8_t, kStep>;
-  const Bytes flip = Bytes{} + static_cast<int8_t>(code_shift(type));
+  using Chunk = Vector<int8_t, kStep>;
+  const Chunk flip = Chunk{} + static_cast<int8_t>(code_shift(type));
   const int64_t last = c.count - kStep;
   for (int row = 0; row < c.rows; ++row) {
     Code* to = c.to + row * c.to_pitch;
     const char* from = c.from + row * c.from_bytes;
     const auto copy = [&](int64_t i) {
-      write(to + i, __builtin_convertvector(read<Bytes>(from + i) ^ flip, Vector<Code, kStep>));
+      write(to + i, __builtin_convertvector(read<Chunk>(from + i) ^ flip, Vector<Code, kStep>));
     };
     for (int64_t i = 0; i < last; i += kStep) copy(i);
     copy(last);

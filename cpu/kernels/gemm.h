@@ -5,8 +5,8 @@
 // panel yields those at the cost of one more pixel.
 #pragma once
 
-#include "cpu/kernels/finish.h"
 #include "cpu/kernels/gather.h"
+#include "cpu/kernels/requantize.h"
 
 namespace jq::cpu {
 namespace {
@@ -54,7 +54,8 @@ class GemmPlan : public Job {
   void cut_into_tasks(int64_t row_bytes) {
     constexpr int64_t kPanelBytes = 320 << 10;  // leaves room in the second-level cache
     const int64_t rows = phases.most_rows(), others = phases.count() * groups;
-    const int64_t fitting = std::clamp<int64_t>(kPanelBytes / row_bytes, kStripRows, kMostBlockRows);
+    static const int MR = getenv("MR") ? atoi(getenv("MR")) : 192;
+    const int64_t fitting = std::clamp<int64_t>(kPanelBytes / row_bytes, kStripRows, MR);
     blocks = ceil_div(rows, fitting / kMostRows * kMostRows - ones_rows);
     // Threads that share a block each gather it, so cut the rows finer if channels are few.
     const int64_t finest = ceil_div<int64_t>(rows, 2 * kStripRows);
@@ -79,9 +80,9 @@ class GemmWorker final : public Worker {
       : plan_(plan),
         p_(plan.problem),
         is_affine_(p_.w_zero || p_.w_offset),
-        may_fold_(may_fold(p_) && !is_affine_),
+        may_requantize_(may_requantize(p_) && !is_affine_),
         panel_((plan.ones_rows + plan.block_rows) * plan.pitch),
-        weight_sums_(plan.ones_rows ? int64_t{p_.scale_groups} * kTileChannels + kWidth : 0),
+        weight_sums_(plan.ones_rows ? int64_t{p_.scale_groups} * kTileChannels : 0),
         input_sums_(kInteger && is_affine_ ? int64_t{p_.scale_groups} * plan.block_rows : 0) {
     std::fill_n(sums_, kStripSize, 0);
   }
@@ -97,7 +98,16 @@ class GemmWorker final : public Worker {
   }
 
  private:
-  static constexpr int kColumns = kTileChannels / kWidth;
+  using Multiply = void (*)(Depth&, const Term*, int, const uint8_t*, int, const Dequantization*, Sum*);
+
+  template <int kBits>
+  Multiply multiply_for() const {
+    if constexpr (kInteger) {
+      return multiply<IntegerProduct<kBits>>;
+    } else {
+      return is_affine_ ? multiply<FloatProduct<kBits, true>> : multiply<FloatProduct<kBits, false>>;
+    }
+  }
 
   void load_block(int64_t block) {
     block_ = block;
@@ -132,8 +142,8 @@ class GemmWorker final : public Worker {
                              panel_.data() + plan_.ones_rows * pitch, pitch};
     for (int i = 0; i < line_count_; ++i) input.fill(lines_[i], *layout_);
     if constexpr (kInteger) {
-      for (int row = 0; row < rows_ && !may_fold_; ++row) {
-        if (is_affine_) sum_inputs(input.panel + row * pitch, row);
+      for (int row = 0; row < rows_ && is_affine_; ++row) {
+        sum_inputs(input.panel + row * pitch, row);
       }
       for (int row = 0; row < height && interleaves; ++row) {
         Term* terms = &panel_[row * pitch];
@@ -163,59 +173,65 @@ class GemmWorker final : public Worker {
   void run_tile(int tile, int begin, int end) {
     tile_ = tile;
     slabs_ = ceil_div(end - tile, kSlab);
-    columns_ = ceil_div(end - begin, kWidth);
-    for (int i = 0; i < columns_; ++i) {
-      const int channel = begin + i * kWidth;
-      const Column column{channel, lanes_left(end - channel), group_ * p_.group_in, false};
-      finishers_[i].prepare(p_, column, may_fold_);
-    }
+    channels_ = {begin, end - begin, group_ * p_.group_in};
     weights_ = p_.weights.data + tile / kSlab * p_.weights.slab_bytes;
-    upcoming_ = reinterpret_cast<uintptr_t>(weights_) + slabs_ * p_.weights.slab_bytes;
-    upcoming_end_ = upcoming_ + slabs_ * p_.weights.slab_bytes;
+    plan_prefetch();
+    if constexpr (kInteger) {
+      if (may_requantize_ && requantizer_.prepare(p_, channels_)) return requantize_tile();
+    }
     for (int top = 0; top < plan_.ones_rows + rows_; top += kStripRows) run_strip(top);
+  }
+
+  // Spreads the loads of the next tile's weights over the passes through this one's.
+  void plan_prefetch() {
+    const int64_t tile_bytes = kTileSlabs * p_.weights.slab_bytes;
+    const int64_t all_bytes = ceil_div<int64_t>(p_.out_channels, kSlab) * p_.weights.slab_bytes;
+    const int passes = ceil_div(plan_.ones_rows + rows_, 6);
+    static const int PF = getenv("PF") ? atoi(getenv("PF")) : 0;
+    depth_.fetched = weights_ - p_.weights.data + tile_bytes;
+    depth_.fetch_end = passes > PF && tile_bytes > 8192 ? std::min(depth_.fetched + tile_bytes, all_bytes) : 0;
+    depth_.fetch_bytes = ceil_div(kTileSlabs * kBlockBytes / kCacheLine, passes) * kCacheLine;
+  }
+
+  // Short strips let the processor overlap one's epilogue with the next one's products.
+  void requantize_tile() {
+    static const int SR = getenv("SR") ? atoi(getenv("SR")) : 6;
+    const int step = slabs_ == kTileSlabs ? SR : kStripRows, height = plan_.ones_rows + rows_;
+    const Sum* sums = sums_ + (channels_.first - tile_);
+    for (int top = 0; top < height; top += step) {
+      const int rows = std::min(step, height - top), skipped = top ? 0 : plan_.ones_rows;
+      multiply_strip(top, rows, 0);
+      for (int i = 0; skipped && i < channels_.columns(); ++i) {
+        requantizer_.correct(i, I32(read<U32>(sums + i * kWidth) * static_cast<uint32_t>(input_zero(0))));
+      }
+      requantizer_.run(sums + skipped * kTileChannels, pixels_ + top + skipped - plan_.ones_rows,
+                       rows - skipped);
+    }
   }
 
   void run_strip(int top) {
     const int height = std::min(kStripRows, plan_.ones_rows + rows_ - top);
     const int skipped = top ? 0 : plan_.ones_rows, first = top + skipped - plan_.ones_rows;
     const Rows rows{pixels_ + first, samples_ + first, height - skipped};
+    const Sum* sums = sums_ + skipped * kTileChannels + (channels_.first - tile_);
     for (int group = 0; group < p_.scale_groups; ++group) {
       multiply_strip(top, height, group);
       if (skipped) memcpy(&weight_sums_[int64_t{group} * kTileChannels], sums_, 4 * kTileChannels);
-      for (int i = 0; i < columns_; ++i) {
-        const int lane = finishers_[i].column().channel - tile_;
-        add_group(i, group, sums_ + skipped * kTileChannels + lane, rows, first);
-      }
+      for (int i = 0; i < channels_.columns(); ++i) add_group(i, group, sums + i * kWidth, rows, first);
     }
-    for (int i = 0; i < columns_ && p_.epilogue.out_type != DType::kS32; ++i) {
-      if (!finishers_[i].is_folded()) finishers_[i].finish(totals_[i], rows);
+    for (int i = 0; i < channels_.columns() && p_.epilogue.out_type != DType::kS32; ++i) {
+      finish_column(p_, channels_.column(i), rows, totals_[i]);
     }
   }
 
-  void multiply_strip(int top, int height, int group) {
+  JQ_ALWAYS_INLINE void multiply_strip(int top, int height, int group) {
     const PanelLayout::Sum& sum = layout_->sums[group];
     const PanelLayout::Run* runs = layout_->runs.data() + sum.first_run;
-    // Once the next tile is fetched, the prefetches go to this one, where they cost nothing.
-    const bool is_fetched = upcoming_ >= upcoming_end_;
-    MicroOperands<Term> o{&panel_[top * plan_.pitch + sum.position],
-                          plan_.pitch,
-                          weights_,
-                          p_.weights.slab_bytes,
-                          runs,
-                          runs + sum.runs,
-                          dequantization_,
-                          is_fetched ? reinterpret_cast<uintptr_t>(weights_) : upcoming_};
-    const bool is_wide = p_.weights.bits == 8;
-    const int64_t blocks = is_wide ? sum.length / block_terms(8) : sum.length / block_terms(4);
-    if constexpr (kInteger) {
-      (is_wide ? multiply<IntegerProduct<8>> : multiply<IntegerProduct<4>>)(o, height, slabs_, blocks, sums_);
-    } else if (is_affine_) {
-      load_dequantization(group);
-      (is_wide ? multiply<FloatProduct<8, true>> : multiply<FloatProduct<4, true>>)(o, height, slabs_, blocks, sums_);
-    } else {
-      (is_wide ? multiply<FloatProduct<8, false>> : multiply<FloatProduct<4, false>>)(o, height, slabs_, blocks, sums_);
-    }
-    if (!is_fetched) upcoming_ = o.upcoming;
+    depth_.runs = runs;
+    depth_.runs_end = runs + sum.runs;
+    if (!kInteger && is_affine_) load_dequantization(group);
+    multiply_(depth_, &panel_[top * plan_.pitch + sum.position], height, weights_, slabs_,
+              dequantization_, sums_);
   }
 
   void load_dequantization(int group) {
@@ -235,12 +251,11 @@ class GemmWorker final : public Worker {
     }
   }
 
-  // Adds one scale group's sums to a column's totals, or where it can stores the output at once.
+  // Adds one scale group's sums to a column's totals, or stores them if the output is int32.
   JQ_ALWAYS_INLINE void add_group(int index, int group, const Sum* sums, const Rows rows, int first) {
-    const Finisher& finisher = finishers_[index];
-    const Column column = finisher.column();
-    const int64_t entry = int64_t{group} * p_.out_channels + column.channel;
-    const F32 scale = load_lanes<F32>(p_.w_scale, entry, column.lanes);
+    const Channels column = channels_.column(index);
+    const int64_t table_row = int64_t{group} * p_.out_channels;
+    const F32 scale = column.load(p_.w_scale, table_row);
     F32* totals = totals_[index];
     const auto so_far = [&](int row) { return group ? totals[row] : F32{}; };
     if constexpr (!kInteger) {
@@ -251,11 +266,10 @@ class GemmWorker final : public Worker {
     } else {
       U32 weight_sums{};
       if (plan_.ones_rows) {
-        const int64_t place = int64_t{group} * kTileChannels + column.channel - tile_;
-        weight_sums = load_lanes<U32>(weight_sums_.data(), place, column.lanes);
+        const int64_t place = int64_t{group} * kTileChannels + column.first - tile_;
+        weight_sums = load_lanes<U32>(weight_sums_.data(), place, column.count);
       }
       const U32 shared = weight_sums * static_cast<uint32_t>(input_zero(0));
-      if (finisher.is_folded()) return finisher.requantize(sums, I32(shared), rows);
       const bool by_sample = p_.x_encoding.zeros.sample_stride;
       const auto centered = [&](int row) {
         const U32 correction =
@@ -269,14 +283,14 @@ class GemmWorker final : public Worker {
         }
         return;
       }
-      const I32 zero = load_parameter(p_.w_zero, entry, 1, column.lanes, 0);
-      const F32 offset = load_parameter(p_.w_offset, entry, 1, column.lanes, 0.f);
+      const I32 zero = column.load(p_.w_zero, table_row);
+      const F32 offset = column.load(p_.w_offset, table_row);
       for (int row = 0; row < rows.count; ++row) {
         const int64_t place = int64_t{group} * plan_.block_rows + first + row;
         const I32 inputs = splat(is_affine_ ? input_sums_[place] : 0);
         const I32 sum = centered(row), excess = I32(U32(zero) * U32(inputs));
         if (is_exact) {
-          finisher.store_sums(rows.pixels[row], I32(U32(sum) - U32(excess)));
+          store_sums(p_, column, rows.pixels[row], I32(U32(sum) - U32(excess)));
         } else {
           const F32 total = multiply_add(difference(sum, excess), scale, so_far(row));
           totals[row] = multiply_add(to_float(inputs), offset, total);
@@ -293,12 +307,13 @@ class GemmWorker final : public Worker {
 
   alignas(kCacheLine) Sum sums_[kStripSize];
   F32 totals_[kColumns][kStripRows];
-  Finisher finishers_[kColumns];
+  Requantizer requantizer_;
   Dequantization dequantization_[kTileSlabs];
 
   const GemmPlan& plan_;
   const Problem& p_;
-  const bool is_affine_, may_fold_;
+  const bool is_affine_, may_requantize_;
+  const Multiply multiply_ = p_.weights.bits == 8 ? multiply_for<8>() : multiply_for<4>();
   Scratch<Term> panel_;
   Scratch<int32_t> weight_sums_, input_sums_;
 
@@ -310,9 +325,10 @@ class GemmWorker final : public Worker {
   int64_t pixels_[kMostBlockRows], samples_[kMostBlockRows];
 
   // The tile at hand.
-  int tile_ = 0, slabs_ = 0, columns_ = 0;
+  int tile_ = 0, slabs_ = 0;
+  Channels channels_{};
   const uint8_t* weights_ = nullptr;
-  uintptr_t upcoming_ = 0, upcoming_end_ = 0;
+  Depth depth_{plan_.pitch, p_.weights.slab_bytes, nullptr, nullptr, p_.weights.data, 0, 0, 0};
 };
 
 template <typename Term>

@@ -5,7 +5,7 @@
 // long as the following chunks need the same values.
 #pragma once
 
-#include "cpu/kernels/values.h"
+#include "cpu/kernels/arithmetic.h"
 
 namespace jq::cpu {
 namespace {
@@ -215,6 +215,7 @@ class Mapper {
 };
 
 std::unique_ptr<Job> plan_map(const Map& map, int threads) {
+  if (is_plain_arithmetic(map)) return plan_arithmetic(map, threads);
   const Chunks chunks(map);
   const Function f = map.function;
   const bool calls_libm = f == Function::kPower || f == Function::kArctan2 || f == Function::kMod ||

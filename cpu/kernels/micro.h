@@ -34,18 +34,24 @@ struct alignas(kCacheLine) Dequantization {
   float zero[kSlab], scale[kSlab], offset[kSlab];
 };
 
-template <typename Term>
-struct MicroOperands {
-  const Term* x;
-  int64_t pitch;  // from one row to the next
-  const uint8_t* weights;
+// What the micro-kernels of a strip share.
+struct Depth {
+  int64_t pitch;  // from one row of the panel to the next
   int64_t slab_bytes;
   const PanelLayout::Run *runs, *runs_end;
-  const Dequantization* dequantization;  // for each slab
-  uintptr_t upcoming;                    // weights to fetch into the cache meanwhile
+  // Later weights to fetch into the cache meanwhile, so many bytes with each block.
+  const uint8_t* all_weights;
+  int64_t fetched, fetch_end, fetch_bytes;
 };
 
-constexpr int kPrefetchBytes = 2 * kCacheLine;  // for each block
+JQ_ALWAYS_INLINE void prefetch(Depth& depth) {
+  if (depth.fetched >= depth.fetch_end) return;
+  const int64_t end = std::min(depth.fetched + depth.fetch_bytes, depth.fetch_end);
+  for (int64_t i = depth.fetched; i < end; i += kCacheLine) {
+    __builtin_prefetch(depth.all_weights + i, 0, 2);
+  }
+  depth.fetched = end;
+}
 
 // Codes times weights. The input to four-bit weights has the halves of each block interleaved,
 // which lines it up with the low nibbles and then the high ones.
@@ -112,23 +118,23 @@ struct MicroKernel {
   static constexpr int kVectors = kSlabs * kParts;
   using Sums = Vector<Sum>[kRows][kVectors];
 
-  static JQ_ALWAYS_INLINE void add_step(Sums& sums, const MicroOperands<Term>& o, const Term* x,
-                                        const uint8_t* block, int step) {
+  static JQ_ALWAYS_INLINE void add_step(Sums& sums, const Term* x, int64_t pitch, const uint8_t* block,
+                                        int64_t slab_bytes, const Dequantization* affine, int step) {
     I32 raw[kVectors];
     JQ_UNROLL_ALL
     for (int v = 0; v < kVectors; ++v) {
-      raw[v] = load_weights(block + v / kParts * o.slab_bytes, v % kParts, step);
+      raw[v] = load_weights(block + v / kParts * slab_bytes, v % kParts, step);
     }
     JQ_UNROLL_ALL
     for (int plane = 0; plane < Product::kPlanes; ++plane) {
       Vector<Sum> weights[kVectors];
       JQ_UNROLL_ALL
       for (int v = 0; v < kVectors; ++v) {
-        weights[v] = Product::weights(raw[v], plane, o.dequantization, v);
+        weights[v] = Product::weights(raw[v], plane, affine, v);
       }
       JQ_UNROLL_ALL
       for (int row = 0; row < kRows; ++row) {
-        const auto input = Product::input(x + row * o.pitch + Product::term(step, plane));
+        const auto input = Product::input(x + row * pitch + Product::term(step, plane));
         JQ_UNROLL_ALL
         for (int v = 0; v < kVectors; ++v) {
           sums[row][v] = Product::add(sums[row][v], input, weights[v]);
@@ -138,28 +144,23 @@ struct MicroKernel {
   }
 
   // Writes rows of kTileChannels sums.
-  static void run(const MicroOperands<Term>& operands, Sum* out) {
-    const MicroOperands<Term> o = operands;
+  __attribute__((noinline)) static void run(Depth& depth, const Term* x, const uint8_t* weights, const Dequantization* affine,
+                  Sum* out) {
+    const int64_t pitch = depth.pitch, slab_bytes = depth.slab_bytes;
     Sums sums;
     JQ_UNROLL_ALL
     for (int row = 0; row < kRows; ++row) {
       JQ_UNROLL_ALL
       for (int v = 0; v < kVectors; ++v) sums[row][v] = Vector<Sum>{};
     }
-    const Term* x = o.x;
-    uintptr_t upcoming = o.upcoming;
-    for (const PanelLayout::Run* run = o.runs; run != o.runs_end; ++run) {
-      const uint8_t *block = o.weights + run->begin * kBlockBytes;
-      const uint8_t *end = o.weights + run->end * kBlockBytes;
+    for (const PanelLayout::Run* run = depth.runs; run != depth.runs_end; ++run) {
+      const uint8_t *block = weights + run->begin * kBlockBytes, *end = weights + run->end * kBlockBytes;
       do {
-        for (int i = 0; i < kPrefetchBytes; i += kCacheLine) {
-          __builtin_prefetch(reinterpret_cast<const void*>(upcoming + i), 0, 2);
-        }
-        upcoming += kPrefetchBytes;
+        prefetch(depth);
         JQ_PRAGMA(GCC unroll 1)
         for (int step = 0; step < kBlockSteps; step += Product::kUnrolled) {
           JQ_UNROLL_ALL
-          for (int i = 0; i < Product::kUnrolled; ++i) add_step(sums, o, x, block, step + i);
+          for (int i = 0; i < Product::kUnrolled; ++i) add_step(sums, x, pitch, block, slab_bytes, affine, step + i);
         }
         x += block_terms(Product::kBits);
       } while ((block += kBlockBytes) != end);
@@ -182,40 +183,36 @@ constexpr int most_rows(int slabs) { return least(kMostRows, kAccumulators / (sl
 
 // Covers `rows` with the tallest micro-kernels that fit: the full height, then powers of two.
 template <typename Product, int kSlabs, int kRows = most_rows(kSlabs)>
-JQ_ALWAYS_INLINE void multiply_rows(MicroOperands<typename Product::Term>& o, int rows,
-                                    int64_t blocks, typename Product::Sum* out) {
+JQ_ALWAYS_INLINE void multiply_rows(Depth& depth, const typename Product::Term* x, int rows,
+                                    const uint8_t* weights, const Dequantization* affine,
+                                    typename Product::Sum* out) {
   for (; rows >= kRows; rows -= kRows) {
-    MicroKernel<Product, kRows, kSlabs>::run(o, out);
-    o.x += kRows * o.pitch;
-    o.upcoming += blocks * kPrefetchBytes;
+    MicroKernel<Product, kRows, kSlabs>::run(depth, x, weights, affine, out);
+    x += kRows * depth.pitch;
     out += kRows * kTileChannels;
   }
   if constexpr (kRows > 1) {
-    multiply_rows<Product, kSlabs, (kRows > 4 ? 4 : kRows > 2 ? 2 : 1)>(o, rows, blocks, out);
+    constexpr int kFewer = kRows > 4 ? 4 : kRows > 2 ? 2 : 1;
+    if (rows) multiply_rows<Product, kSlabs, kFewer>(depth, x, rows, weights, affine, out);
   }
 }
 
 // Any number of rows times up to kTileSlabs slabs. Wide micro-kernels load less input for each
-// product, and tall ones decode fewer weights. Moves `o.upcoming` on.
+// product, and tall ones decode fewer weights.
 template <typename Product, int kSlabs = kTileSlabs>
-void multiply(MicroOperands<typename Product::Term>& o, int rows, int slabs, int64_t blocks,
-              typename Product::Sum* out) {
-  MicroOperands<typename Product::Term> rest = o;
+void multiply(Depth& depth, const typename Product::Term* x, int rows, const uint8_t* weights,
+              int slabs, const Dequantization* affine, typename Product::Sum* out) {
   if constexpr (most_rows(kSlabs) > 0) {
     const bool is_tall = kSlabs == 1 || most_rows(kSlabs) >= least(rows, Product::kWantedRows);
-    for (; is_tall && slabs >= kSlabs; slabs -= kSlabs) {
-      multiply_rows<Product, kSlabs>(rest, rows, blocks, out);
+    while (is_tall && slabs >= kSlabs) {
+      multiply_rows<Product, kSlabs>(depth, x, rows, weights, affine, out);
+      if ((slabs -= kSlabs) == 0) return;
+      weights += kSlabs * depth.slab_bytes;
+      affine += kSlabs;
       out += kSlabs * kSlab;
-      rest.x = o.x;
-      if (slabs == kSlabs) continue;
-      rest.weights += kSlabs * o.slab_bytes;
-      rest.dequantization += kSlabs;
     }
   }
-  if constexpr (kSlabs > 1) {
-    if (slabs) multiply<Product, kSlabs / 2>(rest, rows, slabs, blocks, out);
-  }
-  o.upcoming = rest.upcoming;
+  if constexpr (kSlabs > 1) multiply<Product, kSlabs / 2>(depth, x, rows, weights, slabs, affine, out);
 }
 
 }  // namespace

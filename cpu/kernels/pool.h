@@ -56,16 +56,15 @@ class PoolWindow {
 };
 
 inline void max_pool(const Pool p, int64_t begin, int64_t end) {
-  constexpr int kBytes = sizeof(I32);
-  using Bytes = Vector<uint8_t, kBytes>;
+  constexpr int kBytes = sizeof(Bytes);
   const auto* x = static_cast<const uint8_t*>(p.map.data[kA]);
-  const uint8_t flip = p.map.a_type == DType::kS8 ? 0x80 : 0;
+  const int8_t flip = p.map.a_type == DType::kS8 ? 0 : -128;
   PoolWindow window(p, begin);
   for (int64_t pixel = begin; pixel < end; ++pixel, window.advance()) {
     uint8_t* out = static_cast<uint8_t*>(p.map.data[kResult]) + pixel * p.channels;
     for (int64_t channel = 0; channel < p.channels; channel += kBytes) {
       const int count = std::min<int64_t>(p.channels - channel, kBytes);
-      Bytes largest{};
+      Bytes largest = Bytes{} + int8_t{-128};
       window.for_each_tap([&](int64_t index) {
         const uint8_t* from = x + index + channel;
         const Bytes codes = (count == kBytes ? read<Bytes>(from) : load_first<Bytes>(from, count)) ^ flip;

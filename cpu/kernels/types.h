@@ -19,6 +19,10 @@ using U16 = Vector<uint16_t>;
 using I8 = Vector<int8_t>;
 using U8 = Vector<uint8_t>;
 
+// A whole vector of codes comes from this many vectors of floats.
+constexpr int kPacked = 4, kPackedLanes = kPacked * kWidth;
+using Bytes = Vector<int8_t, kPackedLanes>;
+
 template <typename V>
 JQ_ALWAYS_INLINE V read(const void* from) {
   V vector;
@@ -35,6 +39,12 @@ JQ_ALWAYS_INLINE void write(void* to, V vector) {
 JQ_ALWAYS_INLINE F32 splat(float value) { return value - F32{}; }
 JQ_ALWAYS_INLINE I32 splat(int32_t value) { return value - I32{}; }
 
+JQ_ALWAYS_INLINE I32 lane_indices() {
+  static constexpr int32_t kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return read<I32>(kIndices);
+}
+
+JQ_ALWAYS_INLINE F32 magnitude(F32 values) { return F32(I32(values) & INT32_MAX); }
 JQ_ALWAYS_INLINE F32 to_float(I32 whole) { return __builtin_convertvector(whole, F32); }
 
 // The `bits` bits from `first` on in each lane, as a signed number.

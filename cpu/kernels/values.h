@@ -83,13 +83,6 @@ JQ_ALWAYS_INLINE Vector<T> load_parameter(const T* data, int64_t index, int64_t 
   return stride ? load_lanes<Vector<T>>(data, index, lanes) : splat(data[index]);
 }
 
-template <typename T>
-JQ_ALWAYS_INLINE Vector<T> load_parameter(const Parameter<T>& p, int64_t sample, int channel,
-                                          int lanes, T absent) {
-  const int64_t index = sample * p.sample_stride + channel * p.channel_stride;
-  return load_parameter(p.data, index, p.channel_stride, lanes, absent);
-}
-
 struct Quantizer {
   F32 scale, lo, hi;  // the bounds are codes less the zero point
   I32 zero;
@@ -99,16 +92,37 @@ struct Quantizer {
     return {scale, static_cast<float>(code_lo) - offset, static_cast<float>(code_hi) - offset, zero};
   }
 
-  JQ_ALWAYS_INLINE F32 bounded(F32 scaled) const { return at_most(at_least(scaled, lo), hi); }
-
-  // Of values that are already divided by the scale, and are not NaN.
-  JQ_ALWAYS_INLINE U8 round(F32 scaled) const {
-    return narrow_to_bytes(I32(U32(nearest(bounded(scaled))) + U32(zero)));
-  }
-
   JQ_ALWAYS_INLINE U8 codes(F32 values) const {
     const F32 scaled = values / scale;
-    return round(scaled == scaled ? scaled : F32{});
+    const F32 bounded = at_most(at_least(scaled == scaled ? scaled : F32{}, lo), hi);
+    return narrow_to_bytes(I32(U32(nearest(bounded)) + U32(zero)));
+  }
+};
+
+// The quicker way for values that are already divided by their scale, are not NaN and fit 32 bits.
+// Rounding keeps order, so a clamp can wait until they are bytes.
+struct Packer {
+  Bytes lo, hi, flip;
+  int16_t zero;  // like the bounds, as if the codes were int8
+
+  static JQ_ALWAYS_INLINE Packer of(const F32* scales, int zero, DType type, int code_lo,
+                                    int code_hi, const Activation& clamp) {
+    const int shift = type == DType::kS8 ? 0 : -128;
+    const F32 least = splat(1.f * code_lo - zero), most = splat(1.f * code_hi - zero);
+    F32 lo[kPacked], hi[kPacked];
+    for (int i = 0; i < kPacked; ++i) {
+      lo[i] = at_most(at_least(clamp.lo / scales[i], least), most);
+      hi[i] = at_most(at_least(clamp.hi / scales[i], least), most);
+    }
+    const int16_t shifted = zero + shift;
+    return {round_to_bytes(lo, shifted), round_to_bytes(hi, shifted),
+            Bytes{} + static_cast<int8_t>(shift), shifted};
+  }
+
+  JQ_ALWAYS_INLINE Bytes codes(const F32* scaled) const {
+    Bytes codes = round_to_bytes(scaled, zero);
+    codes = codes < lo ? lo : codes;
+    return (codes > hi ? hi : codes) ^ flip;
   }
 };
 
