@@ -19,18 +19,23 @@ def pytest_addoption(parser):
     parser.addoption(
         "--implementations",
         default="reference,native",
-        help="what the tests run on; may name CPU instruction sets, as in avx2,portable",
+        help="what the tests run on: reference, native, instruction sets, or cpu for every set",
     )
 
 
 def pytest_generate_tests(metafunc):
     if "implementation" in metafunc.fixturenames:
         names = metafunc.config.getoption("implementations").split(",")
+        if "cpu" in names:
+            names = [name for name in names if name != "cpu"] + list(jq.instruction_sets())
+        elif "native" in names and metafunc.definition.get_closest_marker("every_instruction_set"):
+            names += [name for name in jq.instruction_sets() if name not in names]
         metafunc.parametrize("implementation", names, indirect=True)
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
+    config.addinivalue_line("markers", "every_instruction_set: also runs in each instruction set")
 
 
 def pytest_runtest_setup(item):
@@ -41,7 +46,15 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
+def on_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.fixture
 def implementation(request):
     """Runs a test on the reference, then on the default device's kernels."""
+    if request.param in jq.instruction_sets():
+        request.getfixturevalue("on_cpu")
     with jq.implementation(request.param):
         yield request.param
