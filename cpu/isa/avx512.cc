@@ -17,12 +17,18 @@ namespace {
 using Code = uint8_t;
 constexpr int kCodeShift = 128;
 
+// Takes the even channels from 32 bytes, and the odd ones from either half of a cache line. With the
+// intrinsics, GCC shuffles registers and reloads the order for every vector.
 JQ_ALWAYS_INLINE I32 load_weights(const uint8_t* block, int, int step) {
-  constexpr Vector<uint16_t, 32> kOrder = {0, 8,  32, 40, 1, 9,  33, 41, 2, 10, 34, 42, 3, 11, 35, 43,
-                                           4, 12, 36, 44, 5, 13, 37, 45, 6, 14, 38, 46, 7, 15, 39, 47};
-  const __m512i even = _mm512_castsi256_si512(read<__m256i>(block + 32 * step));
-  const __m512i odd = _mm512_castsi256_si512(read<__m256i>(block + 32 * step + kBlockBytes / 2));
-  return I32(_mm512_permutex2var_epi16(even, __m512i(kOrder), odd));
+  using Units = Vector<uint16_t, 32>;
+  constexpr Units kFirstHalf = {0, 8,  32, 40, 1, 9,  33, 41, 2, 10, 34, 42, 3, 11, 35, 43,
+                                4, 12, 36, 44, 5, 13, 37, 45, 6, 14, 38, 46, 7, 15, 39, 47};
+  const Units order = step % 2 ? kFirstHalf + (kFirstHalf & 32) / 2 : kFirstHalf;
+  const auto* even = reinterpret_cast<const uint8_t (*)[32]>(block) + step;
+  const auto* odd = reinterpret_cast<const uint8_t (*)[64]>(block + kBlockBytes / 2) + step / 2;
+  I32 weights;
+  asm("vmovdqu8 %1, %t0\n vpermt2w %2, %3, %0" : "=&v"(weights) : "m"(*even), "m"(*odd), "v"(order));
+  return weights;
 }
 
 // With the intrinsic, GCC copies every sum to another register and back.

@@ -10,10 +10,13 @@ namespace {
 template <typename Term>
 struct Copy {
   Term* to;
-  const char* from;
-  int64_t to_pitch, from_bytes;
-  int64_t count;
-  int rows;
+  int64_t from;  // an index into x, for the first group
+  int count, rows;
+};
+
+// In elements, from one run to the next.
+struct Pitches {
+  int64_t to, from;
 };
 
 // What the panel adds to the input's codes.
@@ -21,79 +24,102 @@ constexpr int code_shift(DType type) { return kCodeShift - (type == DType::kU8 ?
 
 // In steps of the largest power of two that fits, of which the last overlaps the one before.
 template <int kStep = sizeof(I32) / sizeof(Code)>
-void copy_rows(const Copy<Code> c, DType type) {
+JQ_ALWAYS_INLINE void copy_codes(const Copy<Code> c, const char* x, Pitches pitch, int8_t shift) {
   if constexpr (kStep > 1) {
-    if (c.count < kStep) return copy_rows<kStep / 2>(c, type);
+    if (c.count < kStep) return copy_codes<kStep / 2>(c, x, pitch, shift);
   }
   using Chunk = Vector<int8_t, kStep>;
-  const Chunk flip = Chunk{} + static_cast<int8_t>(code_shift(type));
-  const int64_t last = c.count - kStep;
+  const Chunk flip = Chunk{} + shift;
+  const auto copy = [&](int row, int i) __attribute__((always_inline)) {
+    const Chunk codes = read<Chunk>(x + c.from + row * pitch.from + i) ^ flip;
+    write(c.to + row * pitch.to + i, __builtin_convertvector(codes, Vector<Code, kStep>));
+  };
+  const int last = c.count - kStep;
+  if (last == 0) {
+    JQ_PRAGMA(GCC unroll 4)
+    for (int row = 0; row < c.rows; ++row) copy(row, 0);
+    return;
+  }
   for (int row = 0; row < c.rows; ++row) {
-    Code* to = c.to + row * c.to_pitch;
-    const char* from = c.from + row * c.from_bytes;
-    const auto copy = [&](int64_t i) {
-      write(to + i, __builtin_convertvector(read<Chunk>(from + i) ^ flip, Vector<Code, kStep>));
-    };
-    for (int64_t i = 0; i < last; i += kStep) copy(i);
-    copy(last);
+    for (int i = 0; i < last; i += kStep) copy(row, i);
+    copy(row, last);
   }
 }
 
-inline void copy_rows(const Copy<float> c, DType type) {
-  with_type(type, [c](auto tag) {
-    for (int row = 0; is_float(tag()) && row < c.rows; ++row) {
-      float* to = c.to + row * c.to_pitch;
-      const char* from = c.from + row * c.from_bytes;
-      for (int64_t i = 0; i < c.count; i += kWidth) {
-        const int lanes = lanes_left(c.count - i);
-        store_lanes(to, i, lanes, load_values<tag()>(from, i, lanes));
-      }
-    }
-  });
+template <DType kType>
+JQ_ALWAYS_INLINE void copy_floats(const Copy<float> c, const char* x, Pitches pitch) {
+  const int whole = c.count / kWidth * kWidth, rest = c.count - whole;
+  for (int row = 0; row < c.rows; ++row) {
+    float* to = c.to + row * pitch.to;
+    const int64_t from = c.from + row * pitch.from;
+    for (int i = 0; i < whole; i += kWidth) write(to + i, load_values<kType>(x, from + i, kWidth));
+    if (rest) store_lanes(to, whole, rest, load_values<kType>(x, from + whole, rest));
+  }
 }
 
 template <typename Term>
-struct Gather {
-  const Problem& problem;
-  const Phases& phases;
-  int channel;  // the first of the convolution's group
-  Term* panel;
-  int64_t pitch;
+class Gather {
+ public:
+  Gather(const Problem& problem, const Phases& phases, Term* panel, int64_t pitch)
+      : p_(problem), phases_(phases), panel_(panel), pitch_(pitch) {}
 
-  void fill(const Line& line, const PanelLayout& layout) const {
-    Term padding = 0;
-    if (is_code(problem.x_type)) {
-      padding = problem.x_encoding.zero(line.sample, channel) + code_shift(problem.x_type);
+  // Writes the padding and lists the copies, which then serve every group of the convolution.
+  void prepare(const Line* lines, int count, const PanelLayout& layout, int channel) {
+    copies_.clear();
+    for (const Line* line = lines; line != lines + count; ++line) {
+      Term padding = 0;
+      if (is_code(p_.x_type)) {
+        padding = p_.x_encoding.zero(line->sample, channel) + code_shift(p_.x_type);
+      }
+      for (const PanelLayout::Piece& piece : layout.pieces) prepare(*line, piece, padding);
     }
-    for (const PanelLayout::Piece& piece : layout.pieces) fill(line, piece, padding);
+  }
+
+  // Of the group that starts at `channel`.
+  void copy(int channel) const {
+    if (copies_.empty()) return;
+    const char* x = static_cast<const char*>(p_.x) + int64_t{channel} * size_of(p_.x_type);
+    const Pitches pitch{pitch_, phases_.line_stride() * p_.in_channels};
+    if constexpr (std::is_same_v<Term, float>) {
+      with_type(p_.x_type, [&](auto tag) {
+        if constexpr (is_float(tag())) {
+          for (const Copy<float>& c : copies_) copy_floats<tag()>(c, x, pitch);
+        }
+      });
+    } else {
+      const auto shift = static_cast<int8_t>(code_shift(p_.x_type));
+      for (const Copy<Code>& c : copies_) copy_codes(c, x, pitch, shift);
+    }
   }
 
  private:
-  JQ_ALWAYS_INLINE void fill(const Line& line, const PanelLayout::Piece& piece, Term padding) const {
-    const int64_t source = phases.input_line(line, piece.tap);
-    const int64_t pixel_bytes = int64_t{problem.in_channels} * size_of(problem.x_type);
-    const auto target = [&](int row) { return panel + (line.row + row) * pitch + piece.position; };
-    const auto copy = [&](int row, int rows, int64_t first_tap, int64_t taps) {
-      const int64_t pixel = source + phases.input_position(line, piece.tap, row) + first_tap;
-      const int64_t index = pixel * problem.in_channels + channel + piece.channel;
-      copy_rows(Copy<Term>{target(row) + first_tap * piece.channels,
-                           static_cast<const char*>(problem.x) + index * size_of(problem.x_type),
-                           pitch, phases.line_stride() * pixel_bytes, taps * piece.channels, rows},
-                problem.x_type);
+  JQ_ALWAYS_INLINE void prepare(const Line& line, const PanelLayout::Piece& piece, Term padding) {
+    const int64_t source = phases_.input_line(line, piece.tap);
+    const auto target = [&](int row) { return panel_ + (line.row + row) * pitch_ + piece.position; };
+    const auto list = [&](int row, int rows, int first_tap, int taps) {
+      const int64_t pixel = source + phases_.input_position(line, piece.tap, row) + first_tap;
+      copies_.push_back({target(row) + first_tap * piece.channels,
+                         pixel * p_.in_channels + piece.channel, taps * piece.channels, rows});
     };
-    const auto fill_border = [&](int row) {
+    const auto pad = [&](int row) {
       std::fill_n(target(row), int64_t{piece.taps} * piece.channels, padding);
-      const int64_t position = phases.input_position(line, piece.tap, row);
+      const int64_t position = phases_.input_position(line, piece.tap, row);
       const int64_t first = std::max<int64_t>(-position, 0);
-      const int64_t end = std::min<int64_t>(phases.line_length() - position, piece.taps);
-      if (source >= 0 && first < end) copy(row, 1, first, end - first);
+      const int64_t end = std::min<int64_t>(phases_.line_length() - position, piece.taps);
+      if (source >= 0 && first < end) list(row, 1, first, end - first);
     };
     const int begin = line.row_at(piece.tap.begin);
     const int end = source < 0 ? begin : std::max(begin, line.row_at(piece.tap.end));
-    for (int row = 0; row < begin; ++row) fill_border(row);
-    if (begin < end) copy(begin, end - begin, 0, piece.taps);
-    for (int row = end; row < line.count; ++row) fill_border(row);
+    for (int row = 0; row < begin; ++row) pad(row);
+    if (begin < end) list(begin, end - begin, 0, piece.taps);
+    for (int row = end; row < line.count; ++row) pad(row);
   }
+
+  const Problem& p_;
+  const Phases& phases_;
+  Term* const panel_;
+  const int64_t pitch_;
+  std::vector<Copy<Term>> copies_;
 };
 
 }  // namespace

@@ -54,14 +54,13 @@ class GemmPlan : public Job {
   void cut_into_tasks(int64_t row_bytes) {
     constexpr int64_t kPanelBytes = 320 << 10;  // leaves room in the second-level cache
     const int64_t rows = phases.most_rows(), others = phases.count() * groups;
-    static const int MR = getenv("MR") ? atoi(getenv("MR")) : 192;
-    const int64_t fitting = std::clamp<int64_t>(kPanelBytes / row_bytes, kStripRows, MR);
+    const int64_t fitting = std::clamp<int64_t>(kPanelBytes / row_bytes, kStripRows, kMostBlockRows);
     blocks = ceil_div(rows, fitting / kMostRows * kMostRows - ones_rows);
     // Threads that share a block each gather it, so cut the rows finer if channels are few.
     const int64_t finest = ceil_div<int64_t>(rows, 2 * kStripRows);
     blocks = std::max(blocks, std::min(finest, ceil_div(wanted_tasks(), others * tiles)));
     if (blocks > 1 && others == 1) blocks = ceil_div<int64_t>(blocks, threads) * threads;
-    const int64_t even = ceil_div(ceil_div(rows, blocks) + ones_rows, int64_t{6}) * 6 - ones_rows;
+    const int64_t even = ceil_div(ceil_div(rows, blocks) + ones_rows, int64_t{kShortRows}) * kShortRows - ones_rows;
     block_rows = std::min(rows, even);
     blocks = ceil_div<int64_t>(rows, block_rows);
     task_tiles = ceil_div<int64_t>(tiles, ceil_div(wanted_tasks(), others * blocks));
@@ -115,18 +114,18 @@ class GemmWorker final : public Worker {
     const int64_t place = block / plan_.groups, index = place / plan_.blocks;
     const Phase& phase = plan_.phases[index];
     layout_ = &plan_.layouts[index];
-    if (place != place_) {
-      place_ = place;
+    const bool is_new_place = std::exchange(place_, place) != place;
+    if (is_new_place) {
       const int64_t first = place % plan_.blocks * plan_.block_rows;
       rows_ = std::clamp<int64_t>(phase.rows - first, 0, plan_.block_rows);
       line_count_ = plan_.phases.lines(phase, first, rows_, lines_);
       for (int i = 0; i < line_count_; ++i) plan_.phases.output_pixels(phase, lines_[i], pixels_);
       find_samples(p_, pixels_, rows_, samples_);
     }
-    gather();
+    gather(is_new_place);
   }
 
-  void gather() {
+  void gather(bool is_new_place) {
     const int64_t pitch = plan_.pitch;
     const int height = plan_.ones_rows + rows_;
     const bool interleaves = kInteger && p_.weights.bits == 4;
@@ -138,12 +137,13 @@ class GemmWorker final : public Worker {
       if (!is_new_layout || !plan_.ones_rows) break;
       std::fill_n(&panel_[piece.position], int64_t{piece.taps} * piece.channels, 1);
     }
-    const Gather<Term> input{p_, plan_.phases, group_ * p_.group_in,
-                             panel_.data() + plan_.ones_rows * pitch, pitch};
-    for (int i = 0; i < line_count_; ++i) input.fill(lines_[i], *layout_);
+    if (is_new_place || interleaves || p_.x_encoding.zeros.channel_stride) {
+      gather_.prepare(lines_, line_count_, *layout_, group_ * p_.group_in);
+    }
+    gather_.copy(group_ * p_.group_in);
     if constexpr (kInteger) {
       for (int row = 0; row < rows_ && is_affine_; ++row) {
-        sum_inputs(input.panel + row * pitch, row);
+        sum_inputs(&panel_[(plan_.ones_rows + row) * pitch], row);
       }
       for (int row = 0; row < height && interleaves; ++row) {
         Term* terms = &panel_[row * pitch];
@@ -182,21 +182,20 @@ class GemmWorker final : public Worker {
     for (int top = 0; top < plan_.ones_rows + rows_; top += kStripRows) run_strip(top);
   }
 
-  // Spreads the loads of the next tile's weights over the passes through this one's.
+  // Spreads the loads of the next tile's weights over the passes through this one's. A single pass
+  // already keeps the memory busy.
   void plan_prefetch() {
     const int64_t tile_bytes = kTileSlabs * p_.weights.slab_bytes;
     const int64_t all_bytes = ceil_div<int64_t>(p_.out_channels, kSlab) * p_.weights.slab_bytes;
-    const int passes = ceil_div(plan_.ones_rows + rows_, 6);
-    static const int PF = getenv("PF") ? atoi(getenv("PF")) : 0;
+    const int passes = ceil_div(plan_.ones_rows + rows_, kShortRows);
     depth_.fetched = weights_ - p_.weights.data + tile_bytes;
-    depth_.fetch_end = passes > PF && tile_bytes > 8192 ? std::min(depth_.fetched + tile_bytes, all_bytes) : 0;
+    depth_.fetch_end = passes > 1 && tile_bytes > 8192 ? std::min(depth_.fetched + tile_bytes, all_bytes) : 0;
     depth_.fetch_bytes = ceil_div(kTileSlabs * kBlockBytes / kCacheLine, passes) * kCacheLine;
   }
 
   // Short strips let the processor overlap one's epilogue with the next one's products.
   void requantize_tile() {
-    static const int SR = getenv("SR") ? atoi(getenv("SR")) : 6;
-    const int step = slabs_ == kTileSlabs ? SR : kStripRows, height = plan_.ones_rows + rows_;
+    const int step = slabs_ == kTileSlabs ? kShortRows : kStripRows, height = plan_.ones_rows + rows_;
     const Sum* sums = sums_ + (channels_.first - tile_);
     for (int top = 0; top < height; top += step) {
       const int rows = std::min(step, height - top), skipped = top ? 0 : plan_.ones_rows;
@@ -316,6 +315,7 @@ class GemmWorker final : public Worker {
   const Multiply multiply_ = p_.weights.bits == 8 ? multiply_for<8>() : multiply_for<4>();
   Scratch<Term> panel_;
   Scratch<int32_t> weight_sums_, input_sums_;
+  Gather<Term> gather_{p_, plan_.phases, panel_.data() + plan_.ones_rows * plan_.pitch, plan_.pitch};
 
   // The block in the panel. Its place is its phase and rows, which the groups share.
   int64_t block_ = -1, place_ = -1;

@@ -8,7 +8,7 @@ namespace jq::cpu {
 namespace {
 
 constexpr int kTileSlabs = 4, kTileChannels = kTileSlabs * kSlab;
-constexpr int kMostRows = 12;
+constexpr int kMostRows = 12, kShortRows = 6;  // of a micro-kernel; the short ones span a tile
 constexpr int kParts = kSlab / kWidth;          // vectors in a slab
 constexpr int kLaneTerms = 4 / sizeof(Code);    // bytes of weights in a lane
 constexpr int kBlockSteps = 16 / kLaneTerms;
@@ -60,7 +60,7 @@ struct IntegerProduct {
   using Term = Code;
   using Sum = int32_t;
   static constexpr int kBits = kWeightBits, kPlanes = 8 / kBits, kUnrolled = 4;
-  static constexpr int kWantedRows = 6;
+  static constexpr int kWantedRows = kShortRows;
 
   static JQ_ALWAYS_INLINE int term(int step, int plane) { return 16 * plane + kLaneTerms * step; }
   static JQ_ALWAYS_INLINE I32 input(const Code* x) { return splat(read<int32_t>(x)); }
