@@ -12,6 +12,7 @@ ffi::Future contract(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Result<
     const Problem problem = ContractionDecoder(args, attributes).decode(*out);
     const KernelName kernel(attributes.kernel);
     if (kernel.family == "depthwise") return kernel.set->depthwise(problem, threads);
+    if (kernel.family == "narrow") return kernel.set->narrow(problem, threads);
     require(kernel.family == "gemm", "no kernel is named ", attributes.kernel);
     return kernel.set->gemm(problem, threads);
   });

@@ -28,7 +28,9 @@ ROWS, COLUMNS = np.meshgrid(BYTES, BYTES, indexing="ij")
 
 @pytest.fixture
 def tables_at_any_size(monkeypatch):
-    monkeypatch.setattr(choice, "_table_threshold", lambda task, device: 0 if task.op != "quantize" else None)
+    monkeypatch.setattr(choice, "_TABLE_FROM_COSTLY", 0)
+    monkeypatch.setattr(choice, "_TABLE_FROM_CHEAP", 0)
+    monkeypatch.setattr(choice.cpu, "table_threshold", lambda op: 0)
     jax.clear_caches()
     with jq.implementation("native"):
         yield

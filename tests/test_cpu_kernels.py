@@ -106,6 +106,22 @@ def test_tile_edges(seed):
         check_case(edge_case(seed))
 
 
+@pytest.mark.parametrize("types", ["w8f32", "w4bf16_both", "w8f16_offset"])
+@pytest.mark.parametrize(
+    ("op", "x_shape", "w_shape", "geometry"),
+    [
+        ("dense", (709, 181), (181, 11), {}),
+        ("conv", (2, 11, 13, 19), (3, 3, 19, 4), {}),
+        ("conv", (1, 131, 16), (5, 16, 1), {"strides": 2, "dilation": 3}),
+        ("conv_transpose", (2, 5, 7, 64), (2, 4, 64, 3), {"strides": 3}),
+    ],
+)
+def test_few_output_channels(op, x_shape, w_shape, geometry, types):
+    case = Case(op, x_shape, w_shape, geometry=geometry, residual=np.int8, **TYPES[types])
+    assert elementwise.kernels(case.call, case.args, platform="cpu") == ["narrow"]
+    check_case(case)
+
+
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8])
 @pytest.mark.parametrize("shape", ["dense_odd", "stem_odd", "small_groups", "depthwise", "up_3x3"])
 def test_int32_sums_are_exact(shape, dtype):
@@ -131,9 +147,10 @@ def test_the_deepest_sum_of_the_largest_codes(rows, bits):
 
 
 @pytest.mark.parametrize("weights", [{}, {"bits": 4, "zero": True, "offset": True}], ids=str)
-@pytest.mark.parametrize("shape", ["depthwise", "depthwise_odd", "small_groups", "stem_odd"])
+@pytest.mark.parametrize("shape", ["depthwise", "depthwise_odd", "small_groups", "stem_odd", "few"])
 def test_infinity_and_nan_reach_only_their_own_outputs(shape, weights):
-    _, x_shape, w_shape, geometry = SHAPES[shape]
+    few = ("conv", (2, 9, 12, 19), (3, 3, 19, 3), {})
+    _, x_shape, w_shape, geometry = (SHAPES | {"few": few})[shape]
     rng = np.random.default_rng(0)
     x = np.float32(rng.normal(size=x_shape))
     x[0, 3, 4, 2], x[-1, -1, -1, -1] = np.inf, np.nan

@@ -97,9 +97,12 @@ def test_the_matmul_precision_reaches_the_kernels(precision, is_full):
         assert f"full_precision={is_full}" in str(jax.make_jaxpr(SMALL.call)(SMALL.args))
 
 
-@pytest.mark.parametrize("platform", ["cpu", "tpu"])
-def test_other_platforms_default_to_the_reference(platform):
-    assert "@jaxquant_contraction(" not in lowered(SMALL.call, SMALL.args, platform=platform)
+def test_the_cpu_defaults_to_its_kernels():
+    assert '"cpu_gemm"' in lowered(SMALL.call, SMALL.args, platform="cpu")
+
+
+def test_other_platforms_default_to_the_reference():
+    assert "@jaxquant_contraction(" not in lowered(SMALL.call, SMALL.args, platform="tpu")
 
 
 def test_the_reference_divides_in_float64_on_cuda():

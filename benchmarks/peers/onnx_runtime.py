@@ -22,8 +22,12 @@ _ONE, _MIDDLE = np.float32(1), np.uint8(128)
 def session(model: bytes | str, spin_between_calls: bool) -> onnxruntime.InferenceSession:
     """On every core. Its threads always spin within a call, and by default between calls too."""
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0
-    options.add_session_config_entry("session.force_spinning_stop", str(int(not spin_between_calls)))
+    options.intra_op_num_threads = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0
+    )
+    options.add_session_config_entry(
+        "session.force_spinning_stop", str(int(not spin_between_calls))
+    )
     return onnxruntime.InferenceSession(model, options)
 
 

@@ -61,7 +61,9 @@ JQ_ALWAYS_INLINE U8 narrow_to_bytes(I32 v) {
 }
 
 JQ_ALWAYS_INLINE F32 from_float16(U16 v) { return _mm256_cvtph_ps(__m128i(v)); }
-JQ_ALWAYS_INLINE U16 to_float16(F32 v) { return U16(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+JQ_ALWAYS_INLINE U16 to_float16(F32 v) {
+  return U16(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
 
 JQ_ALWAYS_INLINE F32 nibble_to_float(I32 lanes, int first) {
   return to_float(signed_field(lanes, first, 4));

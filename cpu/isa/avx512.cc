@@ -17,8 +17,8 @@ namespace {
 using Code = uint8_t;
 constexpr int kCodeShift = 128;
 
-// Takes the even channels from 32 bytes, and the odd ones from either half of a cache line. With the
-// intrinsics, GCC shuffles registers and reloads the order for every vector.
+// Takes the even channels from 32 bytes, and the odd ones from either half of a cache line. With
+// the intrinsics, GCC shuffles registers and reloads the order for every vector.
 JQ_ALWAYS_INLINE I32 load_weights(const uint8_t* block, int, int step) {
   using Units = Vector<uint16_t, 32>;
   constexpr Units kFirstHalf = {0, 8,  32, 40, 1, 9,  33, 41, 2, 10, 34, 42, 3, 11, 35, 43,
@@ -27,7 +27,9 @@ JQ_ALWAYS_INLINE I32 load_weights(const uint8_t* block, int, int step) {
   const auto* even = reinterpret_cast<const uint8_t (*)[32]>(block) + step;
   const auto* odd = reinterpret_cast<const uint8_t (*)[64]>(block + kBlockBytes / 2) + step / 2;
   I32 weights;
-  asm("vmovdqu8 %1, %t0\n vpermt2w %2, %3, %0" : "=&v"(weights) : "m"(*even), "m"(*odd), "v"(order));
+  asm("vmovdqu8 %1, %t0\n vpermt2w %2, %3, %0"
+      : "=&v"(weights)
+      : "m"(*even), "m"(*odd), "v"(order));
   return weights;
 }
 
@@ -64,7 +66,9 @@ JQ_ALWAYS_INLINE I32 widen(U16 v) { return I32(_mm512_cvtepu16_epi32(__m256i(v))
 JQ_ALWAYS_INLINE U8 narrow_to_bytes(I32 v) { return U8(_mm512_cvtepi32_epi8(__m512i(v))); }
 JQ_ALWAYS_INLINE U16 narrow_to_halves(I32 v) { return U16(_mm512_cvtepi32_epi16(__m512i(v))); }
 JQ_ALWAYS_INLINE F32 from_float16(U16 v) { return _mm512_cvtph_ps(__m256i(v)); }
-JQ_ALWAYS_INLINE U16 to_float16(F32 v) { return U16(_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+JQ_ALWAYS_INLINE U16 to_float16(F32 v) {
+  return U16(_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
 
 JQ_ALWAYS_INLINE F32 nibble_to_float(I32 lanes, int first) {
   constexpr F32 kValues = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};

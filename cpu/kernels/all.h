@@ -5,6 +5,8 @@
 #include "cpu/kernels/dynamic.h"
 #include "cpu/kernels/gemm.h"
 #include "cpu/kernels/map.h"
+#include "cpu/kernels/narrow.h"
 #include "cpu/kernels/pool.h"
 
-#define JQ_KERNELS(name) {name, plan_gemm, plan_depthwise, plan_map, plan_pool, plan_dynamic}
+#define JQ_KERNELS(name) \
+  {name, plan_gemm, plan_depthwise, plan_narrow, plan_map, plan_pool, plan_dynamic}

@@ -10,10 +10,12 @@ namespace {
 inline bool is_plain_arithmetic(const Map& map) {
   const Function f = map.function;
   if (f != Function::kAdd && f != Function::kSubtract && f != Function::kMultiply) return false;
-  if (map.rank != 1 || map.count == 0 || map.activation.kind != ActivationKind::kClamp) return false;
+  if (map.rank != 1 || map.count == 0 || map.activation.kind != ActivationKind::kClamp)
+    return false;
   for (const Slot tensor : {kA, kB, kResult}) {
     const int64_t* stride = map.stride[0].of + tensor;
-    if (!is_code(map.type(tensor)) || stride[0] != 1 || stride[kScale] || stride[kZero]) return false;
+    if (!is_code(map.type(tensor)) || stride[0] != 1 || stride[kScale] || stride[kZero])
+      return false;
   }
   // No result may be NaN or pass 32 bits.
   const float a = 255 * std::fabs(map.scale(kA, {})), b = 255 * std::fabs(map.scale(kB, {}));
@@ -39,7 +41,8 @@ void arithmetic(const Map& map, int64_t begin, int64_t end) {
     }
     return packer.codes(scaled);
   };
-  const char *a = static_cast<const char*>(map.data[kA]), *b = static_cast<const char*>(map.data[kB]);
+  const char *a = static_cast<const char*>(map.data[kA]),
+             *b = static_cast<const char*>(map.data[kB]);
   char* out = static_cast<char*>(map.data[kResult]);
   int64_t i = begin;
   for (; i + kPackedLanes <= end; i += kPackedLanes) write(out + i, codes(a + i, b + i));
@@ -57,7 +60,8 @@ auto arithmetic_for(const Map& map) {
 
 inline std::unique_ptr<Job> plan_arithmetic(const Map& map, int threads) {
   constexpr DType kS8 = DType::kS8, kU8 = DType::kU8;
-  const auto run = map.a_type == kS8
+  const auto run =
+      map.a_type == kS8
           ? (map.b_type == kS8 ? arithmetic_for<kS8, kS8>(map) : arithmetic_for<kS8, kU8>(map))
           : (map.b_type == kS8 ? arithmetic_for<kU8, kS8>(map) : arithmetic_for<kU8, kU8>(map));
   return range_job(ceil_div<int64_t>(map.count, kCacheLine), 4.0 * map.count / kWidth, threads,

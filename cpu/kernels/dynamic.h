@@ -40,7 +40,8 @@ void quantize_rows(const DynamicRows p, int64_t begin, int64_t end) {
                                          splat(p.zeros ? p.zeros[row] : 0), lo, lo + 255);
     for (int64_t i = 0; i < p.length; i += kWidth) {
       const int lanes = lanes_left(p.length - i);
-      store_lanes(p.codes, first + i, lanes, quantizer.codes(load_values<kType>(p.x, first + i, lanes)));
+      store_lanes(p.codes, first + i, lanes,
+                  quantizer.codes(load_values<kType>(p.x, first + i, lanes)));
     }
   }
 }

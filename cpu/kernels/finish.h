@@ -6,7 +6,7 @@
 namespace jq::cpu {
 namespace {
 
-constexpr int kStripRows = 24;
+constexpr int kStripRows = 24, kMostBlockRows = 8 * kStripRows;
 constexpr int kColumns = kTileChannels / kWidth;  // vectors across a tile
 // A group's channels can start anywhere in a tile, so its vectors can pass the last row's end.
 constexpr int kStripSize = (kStripRows + 1) * kTileChannels;
@@ -25,7 +25,9 @@ struct Channels {
   static constexpr int kOwn = -1;
 
   int columns() const { return ceil_div(count, kWidth); }
-  Channels column(int i) const { return {first + i * kWidth, lanes_left(count - i * kWidth), x_channel}; }
+  Channels column(int i) const {
+    return {first + i * kWidth, lanes_left(count - i * kWidth), x_channel};
+  }
 
   // The rest are for a column. An absent table reads as 0.
   template <typename T>
@@ -123,7 +125,8 @@ inline void finish_column(const Problem& p, const Channels column, const Rows ro
   with_type(e.out_type, [&](auto tag) { store_column<tag()>(p, column, rows, values); });
 }
 
-JQ_ALWAYS_INLINE void store_sums(const Problem& p, const Channels& column, int64_t pixel, I32 sums) {
+JQ_ALWAYS_INLINE void store_sums(const Problem& p, const Channels& column, int64_t pixel,
+                                 I32 sums) {
   store_lanes(p.epilogue.out, pixel * p.out_channels + column.first, column.count, sums);
 }
 

@@ -95,7 +95,9 @@ class Gather {
  private:
   JQ_ALWAYS_INLINE void prepare(const Line& line, const PanelLayout::Piece& piece, Term padding) {
     const int64_t source = phases_.input_line(line, piece.tap);
-    const auto target = [&](int row) { return panel_ + (line.row + row) * pitch_ + piece.position; };
+    const auto target = [&](int row) {
+      return panel_ + (line.row + row) * pitch_ + piece.position;
+    };
     const auto list = [&](int row, int rows, int first_tap, int taps) {
       const int64_t pixel = source + phases_.input_position(line, piece.tap, row) + first_tap;
       copies_.push_back({target(row) + first_tap * piece.channels,

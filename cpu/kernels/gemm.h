@@ -11,8 +11,6 @@
 namespace jq::cpu {
 namespace {
 
-constexpr int kMostBlockRows = 8 * kStripRows;
-
 class GemmPlan : public Job {
  public:
   GemmPlan(const Problem& p, int available, int term_bytes) : problem(p), phases(p) {
@@ -54,13 +52,15 @@ class GemmPlan : public Job {
   void cut_into_tasks(int64_t row_bytes) {
     constexpr int64_t kPanelBytes = 320 << 10;  // leaves room in the second-level cache
     const int64_t rows = phases.most_rows(), others = phases.count() * groups;
-    const int64_t fitting = std::clamp<int64_t>(kPanelBytes / row_bytes, kStripRows, kMostBlockRows);
+    const int64_t fitting =
+        std::clamp<int64_t>(kPanelBytes / row_bytes, kStripRows, kMostBlockRows);
     blocks = ceil_div(rows, fitting / kMostRows * kMostRows - ones_rows);
     // Threads that share a block each gather it, so cut the rows finer if channels are few.
     const int64_t finest = ceil_div<int64_t>(rows, 2 * kStripRows);
     blocks = std::max(blocks, std::min(finest, ceil_div(wanted_tasks(), others * tiles)));
     if (blocks > 1 && others == 1) blocks = ceil_div<int64_t>(blocks, threads) * threads;
-    const int64_t even = ceil_div(ceil_div(rows, blocks) + ones_rows, int64_t{kShortRows}) * kShortRows - ones_rows;
+    const int64_t even =
+        ceil_div(ceil_div(rows, blocks) + ones_rows, int64_t{kShortRows}) * kShortRows - ones_rows;
     block_rows = std::min(rows, even);
     blocks = ceil_div<int64_t>(rows, block_rows);
     task_tiles = ceil_div<int64_t>(tiles, ceil_div(wanted_tasks(), others * blocks));
@@ -90,21 +90,24 @@ class GemmWorker final : public Worker {
     const int64_t block = task / plan_.tile_ranges;
     if (block != block_) load_block(block);
     const int64_t begin = int64_t{group_} * p_.group_out, end = begin + p_.group_out;
-    int64_t tile = begin / kSlab * kSlab + task % plan_.tile_ranges * plan_.task_tiles * kTileChannels;
+    int64_t tile =
+        begin / kSlab * kSlab + task % plan_.tile_ranges * plan_.task_tiles * kTileChannels;
     for (int i = 0; i < plan_.task_tiles && tile < end && rows_; ++i, tile += kTileChannels) {
       run_tile(tile, std::max(tile, begin), std::min(tile + kTileChannels, end));
     }
   }
 
  private:
-  using Multiply = void (*)(Depth&, const Term*, int, const uint8_t*, int, const Dequantization*, Sum*);
+  using Multiply = void (*)(Depth&, const Term*, int, const uint8_t*, int, const Dequantization*,
+                            Sum*);
 
   template <int kBits>
   Multiply multiply_for() const {
     if constexpr (kInteger) {
       return multiply<IntegerProduct<kBits>>;
     } else {
-      return is_affine_ ? multiply<FloatProduct<kBits, true>> : multiply<FloatProduct<kBits, false>>;
+      return is_affine_ ? multiply<FloatProduct<kBits, true>>
+                        : multiply<FloatProduct<kBits, false>>;
     }
   }
 
@@ -189,19 +192,20 @@ class GemmWorker final : public Worker {
     const int64_t all_bytes = ceil_div<int64_t>(p_.out_channels, kSlab) * p_.weights.slab_bytes;
     const int passes = ceil_div(plan_.ones_rows + rows_, kShortRows);
     depth_.fetched = weights_ - p_.weights.data + tile_bytes;
-    depth_.fetch_end = passes > 1 && tile_bytes > 8192 ? std::min(depth_.fetched + tile_bytes, all_bytes) : 0;
+    depth_.fetch_end =
+        passes > 1 && tile_bytes > 8192 ? std::min(depth_.fetched + tile_bytes, all_bytes) : 0;
     depth_.fetch_bytes = ceil_div(kTileSlabs * kBlockBytes / kCacheLine, passes) * kCacheLine;
   }
 
-  // Short strips let the processor overlap one's epilogue with the next one's products.
   void requantize_tile() {
-    const int step = slabs_ == kTileSlabs ? kShortRows : kStripRows, height = plan_.ones_rows + rows_;
+    const int height = plan_.ones_rows + rows_;
     const Sum* sums = sums_ + (channels_.first - tile_);
-    for (int top = 0; top < height; top += step) {
-      const int rows = std::min(step, height - top), skipped = top ? 0 : plan_.ones_rows;
+    const auto zero = static_cast<uint32_t>(input_zero(0));
+    for (int top = 0; top < height; top += kStripRows) {
+      const int rows = std::min(kStripRows, height - top), skipped = top ? 0 : plan_.ones_rows;
       multiply_strip(top, rows, 0);
       for (int i = 0; skipped && i < channels_.columns(); ++i) {
-        requantizer_.correct(i, I32(read<U32>(sums + i * kWidth) * static_cast<uint32_t>(input_zero(0))));
+        requantizer_.correct(i, I32(read<U32>(sums + i * kWidth) * zero));
       }
       requantizer_.run(sums + skipped * kTileChannels, pixels_ + top + skipped - plan_.ones_rows,
                        rows - skipped);
@@ -216,7 +220,8 @@ class GemmWorker final : public Worker {
     for (int group = 0; group < p_.scale_groups; ++group) {
       multiply_strip(top, height, group);
       if (skipped) memcpy(&weight_sums_[int64_t{group} * kTileChannels], sums_, 4 * kTileChannels);
-      for (int i = 0; i < channels_.columns(); ++i) add_group(i, group, sums + i * kWidth, rows, first);
+      for (int i = 0; i < channels_.columns(); ++i)
+        add_group(i, group, sums + i * kWidth, rows, first);
     }
     for (int i = 0; i < channels_.columns() && p_.epilogue.out_type != DType::kS32; ++i) {
       finish_column(p_, channels_.column(i), rows, totals_[i]);
@@ -251,7 +256,8 @@ class GemmWorker final : public Worker {
   }
 
   // Adds one scale group's sums to a column's totals, or stores them if the output is int32.
-  JQ_ALWAYS_INLINE void add_group(int index, int group, const Sum* sums, const Rows rows, int first) {
+  JQ_ALWAYS_INLINE void add_group(int index, int group, const Sum* sums, const Rows rows,
+                                  int first) {
     const Channels column = channels_.column(index);
     const int64_t table_row = int64_t{group} * p_.out_channels;
     const F32 scale = column.load(p_.w_scale, table_row);
@@ -315,7 +321,8 @@ class GemmWorker final : public Worker {
   const Multiply multiply_ = p_.weights.bits == 8 ? multiply_for<8>() : multiply_for<4>();
   Scratch<Term> panel_;
   Scratch<int32_t> weight_sums_, input_sums_;
-  Gather<Term> gather_{p_, plan_.phases, panel_.data() + plan_.ones_rows * plan_.pitch, plan_.pitch};
+  Gather<Term> gather_{p_, plan_.phases, panel_.data() + plan_.ones_rows * plan_.pitch,
+                       plan_.pitch};
 
   // The block in the panel. Its place is its phase and rows, which the groups share.
   int64_t block_ = -1, place_ = -1;

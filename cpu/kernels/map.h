@@ -51,7 +51,8 @@ class Mapper {
  public:
   explicit Mapper(const Chunks& chunks) : chunks_(chunks), map_(chunks.map) {
     for (int slot = 0; slot < kSlots; ++slot) {
-      is_uniform_[slot] = !map_.stride[map_.rank - 2].of[slot] && !map_.stride[map_.rank - 1].of[slot];
+      is_uniform_[slot] =
+          !map_.stride[map_.rank - 2].of[slot] && !map_.stride[map_.rank - 1].of[slot];
     }
   }
 
@@ -120,7 +121,8 @@ class Mapper {
     const int64_t step = map_.stride[map_.rank - 1].of[slot] * kSize;
     const int columns = columns_;
     for (int row = 0; row < rows_; ++row) {
-      char *near = buffers_[slot] + row * columns * kSize, *far = address<kSize>(slot) + row * row_bytes;
+      char *near = buffers_[slot] + row * columns * kSize,
+           *far = address<kSize>(slot) + row * row_bytes;
       if (step == kSize && columns >= kWidth) {
         slot == kResult ? memcpy(far, near, columns * kSize) : memcpy(near, far, columns * kSize);
       } else if (slot == kResult) {
@@ -157,7 +159,8 @@ class Mapper {
   void decode(Slot tensor, float* values) {
     const void* data = contiguous<size_of(kType)>(tensor);
     if constexpr (is_float(kType)) {
-      for_each_vector([=](int i, int lanes) { write(values + i, load_values<kType>(data, i, lanes)); });
+      for_each_vector(
+          [=](int i, int lanes) { write(values + i, load_values<kType>(data, i, lanes)); });
     } else {
       const Stream<float> scales = stream(tensor + kScale, 1.f);
       const Stream<int32_t> zeros = stream(tensor + kZero, 0);
@@ -184,7 +187,8 @@ class Mapper {
     void* out = in_place ? address<kSize>(kResult) : buffers_[kResult];
     const float* values = a_;
     if constexpr (is_float(kType)) {
-      for_each_vector([=](int i, int lanes) { store_floats<kType>(out, i, lanes, read<F32>(values + i)); });
+      for_each_vector(
+          [=](int i, int lanes) { store_floats<kType>(out, i, lanes, read<F32>(values + i)); });
     } else {
       const Stream<float> scales = stream(kResult + kScale, 1.f);
       const Stream<int32_t> zeros = stream(kResult + kZero, 0);

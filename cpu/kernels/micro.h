@@ -9,8 +9,8 @@ namespace {
 
 constexpr int kTileSlabs = 4, kTileChannels = kTileSlabs * kSlab;
 constexpr int kMostRows = 12, kShortRows = 6;  // of a micro-kernel; the short ones span a tile
-constexpr int kParts = kSlab / kWidth;          // vectors in a slab
-constexpr int kLaneTerms = 4 / sizeof(Code);    // bytes of weights in a lane
+constexpr int kParts = kSlab / kWidth;         // vectors in a slab
+constexpr int kLaneTerms = 4 / sizeof(Code);   // bytes of weights in a lane
 constexpr int kBlockSteps = 16 / kLaneTerms;
 
 // Alternates the elements of the two halves.
@@ -118,8 +118,9 @@ struct MicroKernel {
   static constexpr int kVectors = kSlabs * kParts;
   using Sums = Vector<Sum>[kRows][kVectors];
 
-  static JQ_ALWAYS_INLINE void add_step(Sums& sums, const Term* x, int64_t pitch, const uint8_t* block,
-                                        int64_t slab_bytes, const Dequantization* affine, int step) {
+  static JQ_ALWAYS_INLINE void add_step(Sums& sums, const Term* x, int64_t pitch,
+                                        const uint8_t* block, int64_t slab_bytes,
+                                        const Dequantization* affine, int step) {
     I32 raw[kVectors];
     JQ_UNROLL_ALL
     for (int v = 0; v < kVectors; ++v) {
@@ -144,8 +145,8 @@ struct MicroKernel {
   }
 
   // Writes rows of kTileChannels sums.
-  __attribute__((noinline)) static void run(Depth& depth, const Term* x, const uint8_t* weights, const Dequantization* affine,
-                  Sum* out) {
+  __attribute__((noinline)) static void run(Depth& depth, const Term* x, const uint8_t* weights,
+                                            const Dequantization* affine, Sum* out) {
     const int64_t pitch = depth.pitch, slab_bytes = depth.slab_bytes;
     Sums sums;
     JQ_UNROLL_ALL
@@ -154,13 +155,15 @@ struct MicroKernel {
       for (int v = 0; v < kVectors; ++v) sums[row][v] = Vector<Sum>{};
     }
     for (const PanelLayout::Run* run = depth.runs; run != depth.runs_end; ++run) {
-      const uint8_t *block = weights + run->begin * kBlockBytes, *end = weights + run->end * kBlockBytes;
+      const uint8_t *block = weights + run->begin * kBlockBytes,
+                    *end = weights + run->end * kBlockBytes;
       do {
         prefetch(depth);
         JQ_PRAGMA(GCC unroll 1)
         for (int step = 0; step < kBlockSteps; step += Product::kUnrolled) {
           JQ_UNROLL_ALL
-          for (int i = 0; i < Product::kUnrolled; ++i) add_step(sums, x, pitch, block, slab_bytes, affine, step + i);
+          for (int i = 0; i < Product::kUnrolled; ++i)
+            add_step(sums, x, pitch, block, slab_bytes, affine, step + i);
         }
         x += block_terms(Product::kBits);
       } while ((block += kBlockBytes) != end);
@@ -212,7 +215,8 @@ void multiply(Depth& depth, const typename Product::Term* x, int rows, const uin
       out += kSlabs * kSlab;
     }
   }
-  if constexpr (kSlabs > 1) multiply<Product, kSlabs / 2>(depth, x, rows, weights, slabs, affine, out);
+  if constexpr (kSlabs > 1)
+    multiply<Product, kSlabs / 2>(depth, x, rows, weights, slabs, affine, out);
 }
 
 }  // namespace

@@ -30,7 +30,8 @@ class PoolWindow {
   // Calls `visit` with the index in x of each tap's first channel.
   template <typename Visit>
   JQ_ALWAYS_INLINE void for_each_tap(Visit visit) const {
-    const int64_t channels = p_.channels, row = p_.axes[2].in * channels, plane = p_.axes[1].in * row;
+    const int64_t channels = p_.channels, row = p_.axes[2].in * channels,
+                  plane = p_.axes[1].in * row;
     for (int z = 0; z < extent_[0]; ++z) {
       for (int y = 0; y < extent_[1]; ++y) {
         for (int x = 0; x < extent_[2]; ++x) visit(first_ + z * plane + y * row + x * channels);
@@ -43,7 +44,8 @@ class PoolWindow {
     first_ = sample_;
     for (int i = 0; i < kPoolAxes; ++i) {
       const PoolAxis& axis = p_.axes[i];
-      const int64_t corner = at_[i] * axis.stride - axis.pad_lo, begin = std::max<int64_t>(corner, 0);
+      const int64_t corner = at_[i] * axis.stride - axis.pad_lo,
+                    begin = std::max<int64_t>(corner, 0);
       extent_[i] = std::max<int64_t>(std::min(corner + axis.taps, axis.in) - begin, 0);
       first_ = first_ * axis.in + begin;
     }
@@ -67,7 +69,8 @@ inline void max_pool(const Pool p, int64_t begin, int64_t end) {
       Bytes largest = Bytes{} + int8_t{-128};
       window.for_each_tap([&](int64_t index) {
         const uint8_t* from = x + index + channel;
-        const Bytes codes = (count == kBytes ? read<Bytes>(from) : load_first<Bytes>(from, count)) ^ flip;
+        const Bytes codes =
+            (count == kBytes ? read<Bytes>(from) : load_first<Bytes>(from, count)) ^ flip;
         largest = codes > largest ? codes : largest;
       });
       largest ^= flip;

@@ -38,14 +38,14 @@ class Requantizer {
         c.residual_gain = column.parameter(e.residual_encoding.scales, 0, 1.f) / scales[i];
         c.residual_zero = column.parameter(e.residual_encoding.zeros, 0, 0);
       }
-      const F32 reach = magnitude(c.gain) * largest_sum + magnitude(c.offset) +
-                        magnitude(c.residual_gain) * 255;
+      const F32 reach =
+          magnitude(c.gain) * largest_sum + magnitude(c.offset) + magnitude(c.residual_gain) * 255;
       // Under the second bound, a product that underflowed would have changed no code.
       is_extreme |= reach < 0x1p30f ? (scales[i] > 0x1p-60f ? I32{} : is_used) : is_used;
     }
     for (int i = 0; i < kPacks; ++i) {
-      packers_[i] = Packer::of(scales + kPacked * i, e.out_encoding.zero(0, 0), e.out_type, e.code_lo,
-                               e.code_hi, e.activation);
+      packers_[i] = Packer::of(scales + kPacked * i, e.out_encoding.zero(0, 0), e.out_type,
+                               e.code_lo, e.code_hi, e.activation);
     }
     int32_t any = 0;
     for (int lane = 0; lane < kWidth; ++lane) any |= is_extreme[lane];
@@ -78,7 +78,8 @@ class Requantizer {
 
   // A float type stands for no residual.
   template <DType kResidual>
-  JQ_ALWAYS_INLINE void run_pack(int pack, const int32_t* sums, const int64_t* pixels, int rows) const {
+  JQ_ALWAYS_INLINE void run_pack(int pack, const int32_t* sums, const int64_t* pixels,
+                                 int rows) const {
     const int count = channels_.count - pack * kPackedLanes;
     if (count >= kPackedLanes) return run_rows<kResidual, kPacked, true>(pack, sums, pixels, rows);
     if (count > 2 * kWidth) return run_rows<kResidual, kPacked, false>(pack, sums, pixels, rows);
@@ -92,8 +93,14 @@ class Requantizer {
     const int count = kIsFull ? kPackedLanes : channels_.count - pack * kPackedLanes;
     const char* residual = static_cast<const char*>(problem_->epilogue.residual);
     char* out = static_cast<char*>(problem_->epilogue.out);
-    const Packer packer = packers_[pack];
-    const Constants* constants = constants_ + pack * kPacked;
+    const Packer& stored = packers_[pack];
+    const Packer packer{stored.lo, stored.hi, stored.flip, stored.zero};
+    Constants constants[kVectors];  // which no store can alias, so that they stay in registers
+    JQ_UNROLL_ALL
+    for (int v = 0; v < kVectors; ++v) {
+      const Constants& c = constants_[pack * kPacked + v];
+      constants[v] = {c.gain, c.offset, c.residual_gain, c.excess, c.residual_zero};
+    }
     sums += pack * kPackedLanes;
     for (int row = 0; row < rows; ++row, sums += kTileChannels) {
       const int64_t index = pixels[row] * pitch + first;
@@ -105,7 +112,8 @@ class Requantizer {
         scaled[v] = multiply_add(to_float(sum), c.gain, c.offset);
         if constexpr (is_code(kResidual)) {
           if (v * kWidth >= count) continue;
-          const I32 codes = load_codes<kResidual>(residual, index + v * kWidth, lanes_left(count - v * kWidth));
+          const I32 codes =
+              load_codes<kResidual>(residual, index + v * kWidth, lanes_left(count - v * kWidth));
           scaled[v] = multiply_add(to_float(codes - c.residual_zero), c.residual_gain, scaled[v]);
         }
       }

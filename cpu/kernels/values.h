@@ -89,7 +89,8 @@ struct Quantizer {
 
   static JQ_ALWAYS_INLINE Quantizer of(F32 scale, I32 zero, int code_lo, int code_hi) {
     const F32 offset = to_float(zero);
-    return {scale, static_cast<float>(code_lo) - offset, static_cast<float>(code_hi) - offset, zero};
+    return {scale, static_cast<float>(code_lo) - offset, static_cast<float>(code_hi) - offset,
+            zero};
   }
 
   JQ_ALWAYS_INLINE U8 codes(F32 values) const {

@@ -14,10 +14,20 @@ _SCALAR_FUNCTIONS = ("power", "arctan2", "mod", "floor_divide")
 _TABLE_FROM = 2**18
 
 
+def _is_narrow(work: Workload) -> bool:
+    """Whether filling the lanes repays decoding the weights, and adding up each result's lanes."""
+    outputs = work.group_out
+    if work.is_integer or work.groups > 1 or not 0 < outputs <= 12:
+        return False
+    is_deep = work.group_in >= 16 and work.taps * work.group_in >= 16 * outputs
+    return is_deep and work.out_pixels >= 64 * outputs
+
+
 def contraction_kernel(work: Workload, device: Device) -> str:
-    depthwise = work.group_in == work.group_out == 1 and work.groups > 1
-    family = "depthwise" if depthwise and work.taps <= _MAX_DEPTHWISE_TAPS else "gemm"
-    return f"{device.prefix}_{family}"
+    is_depthwise = work.group_in == work.group_out == 1 and work.groups > 1
+    if is_depthwise and work.taps <= _MAX_DEPTHWISE_TAPS:
+        return f"{device.prefix}_depthwise"
+    return f"{device.prefix}_{'narrow' if _is_narrow(work) else 'gemm'}"
 
 
 def table_threshold(op: str) -> int | None:
