@@ -4,6 +4,7 @@ cmake_minimum_required(VERSION 3.25)
 project(jaxquant LANGUAGES CXX)
 
 option(JAXQUANT_STRICT "Fail on a missing nvcc or a register spill" OFF)
+option(JAXQUANT_CUDA "Build the CUDA module too, if there is an nvcc" ON)
 option(JAXQUANT_SANITIZE "Build the CPU module with AddressSanitizer and UBSan" OFF)
 set(JAXQUANT_KERNELS "." CACHE STRING "Build only the tensor-core kernels whose names match")
 
@@ -45,6 +46,9 @@ if(JAXQUANT_SANITIZE)
 endif()
 install(TARGETS _cpu LIBRARY DESTINATION jaxquant)
 
+if(NOT JAXQUANT_CUDA)
+  return()
+endif()
 include(cuda/find_nvcc.cmake)
 if(CMAKE_CUDA_COMPILER)
   enable_language(CUDA)

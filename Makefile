@@ -11,13 +11,29 @@ NATIVE_SOURCES = $(shell find common cpu cuda tests \
 BUILD_INPUTS := pyproject.toml CMakeLists.txt jaxquant/kernels/table.py \
     $(shell find common cpu cuda -type f ! -name '*.pyc')
 
-.PHONY: demo test lint install clean
+# What runs CPU kernels, in every instruction set of the processor.
+CPU_TESTS := --implementations=cpu $(addprefix tests/test_,cpu_kernels.py contractions.py \
+    contraction_hard_cases.py contraction_properties.py binary.py quantize.py pooling.py)
+
+.PHONY: demo test test-sanitized test-neon lint install clean
 
 demo: install
 	$(BIN)/python -m examples.resnet
 
 test: install
 	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+
+# Python itself is not instrumented: the runtimes load first, and its leaks are not ours to report.
+test-sanitized:
+	$(PYTHON) -m venv build/sanitized/venv
+	build/sanitized/venv/bin/pip install pytest --editable . -Cbuild-dir=build/sanitized/cmake \
+	    -Ccmake.define.JAXQUANT_SANITIZE=ON -Ccmake.define.JAXQUANT_CUDA=OFF
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	    ASAN_OPTIONS=detect_leaks=0 build/sanitized/venv/bin/python -m pytest --capture=sys \
+	    $(CPU_TESTS) tests/test_cpu_runtime.py $(PYTEST_FLAGS)
+
+test-neon:
+	tests/under_qemu.sh $(CPU_TESTS) --implementations=neon $(PYTEST_FLAGS)
 
 lint: install
 	$(BIN)/ruff check .

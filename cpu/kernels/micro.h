@@ -184,7 +184,8 @@ struct MicroKernel {
 
 constexpr int most_rows(int slabs) { return least(kMostRows, kAccumulators / (slabs * kParts)); }
 
-// Covers `rows` with the tallest micro-kernels that fit: the full height, then powers of two.
+// Covers `rows` with the tallest micro-kernels that fit. Those that span a tile come in every
+// height, and the others in the full height and powers of two.
 template <typename Product, int kSlabs, int kRows = most_rows(kSlabs)>
 JQ_ALWAYS_INLINE void multiply_rows(Depth& depth, const typename Product::Term* x, int rows,
                                     const uint8_t* weights, const Dequantization* affine,
@@ -195,7 +196,7 @@ JQ_ALWAYS_INLINE void multiply_rows(Depth& depth, const typename Product::Term* 
     out += kRows * kTileChannels;
   }
   if constexpr (kRows > 1) {
-    constexpr int kFewer = kRows > 4 ? 4 : kRows > 2 ? 2 : 1;
+    constexpr int kFewer = kSlabs == kTileSlabs ? kRows - 1 : kRows > 4 ? 4 : kRows > 2 ? 2 : 1;
     if (rows) multiply_rows<Product, kSlabs, kFewer>(depth, x, rows, weights, affine, out);
   }
 }
