@@ -1,7 +1,6 @@
 """Time the CPU kernels beside ONNX Runtime and XLA's float32 ops, and print Markdown tables."""
 
 import argparse
-import functools
 import itertools
 import statistics
 import time
@@ -21,7 +20,7 @@ Call = Callable[[], Any]
 Times = dict[str, float]
 
 OURS = "jaxquant"
-PEERS = ("ONNX Runtime", "ONNX Runtime, spinning", "XLA float32")
+PEERS = ("ONNX Runtime", "XLA float32")
 
 
 def blocking(fn: Callable[..., Any], *args: Any) -> Call:
@@ -63,10 +62,9 @@ def _float_layer(case: Contraction) -> Call:
 
 def contenders(case: Case, scheme: schemes.Scheme) -> dict[str, Call]:
     fn, args = cases.build(case, scheme)
-    peer = functools.partial(onnx_runtime.peer, case, scheme)
     xla = _float_layer(case) if isinstance(case, Contraction) else None
-    calls = zip((OURS, *PEERS), (blocking(fn, *args), peer(False), peer(True), xla), strict=True)
-    return {name: call for name, call in calls if call}
+    calls = (blocking(fn, *args), onnx_runtime.peer(case, scheme), xla)
+    return {name: call for name, call in zip((OURS, *PEERS), calls, strict=True) if call}
 
 
 def _row(cells: Iterable[str]) -> None:
