@@ -1,5 +1,6 @@
 """Shared set-up. JAXQUANT_REQUIRE_GPU=1 makes the tests that need a GPU fail without one."""
 
+import itertools
 import os
 
 import jax
@@ -18,24 +19,24 @@ pytest.register_assert_rewrite("oracle", "cases")
 def pytest_addoption(parser):
     parser.addoption(
         "--implementations",
-        default="reference,native",
         help="what the tests run on: reference, native, instruction sets, or cpu for every set",
     )
 
 
 def pytest_generate_tests(metafunc):
-    if "implementation" in metafunc.fixturenames:
-        names = metafunc.config.getoption("implementations").split(",")
-        if "cpu" in names:
-            names = [name for name in names if name != "cpu"] + list(jq.instruction_sets())
-        elif "native" in names and metafunc.definition.get_closest_marker("every_instruction_set"):
-            names += [name for name in jq.instruction_sets() if name not in names]
-        metafunc.parametrize("implementation", names, indirect=True)
+    if "implementation" not in metafunc.fixturenames:
+        return
+    marker = metafunc.definition.get_closest_marker("implementations")
+    names = marker.args if marker else ("reference", "native")
+    if given := metafunc.config.getoption("implementations"):
+        names = [name for name in given.split(",") if name != "reference" or name in names]
+    expanded = [jq.instruction_sets() if name == "cpu" else [name] for name in names]
+    metafunc.parametrize("implementation", list(itertools.chain(*expanded)), indirect=True)
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
-    config.addinivalue_line("markers", "every_instruction_set: also runs in each instruction set")
+    config.addinivalue_line("markers", "implementations(*names): as --implementations")
 
 
 def pytest_runtest_setup(item):

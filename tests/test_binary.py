@@ -25,6 +25,9 @@ PREDICATES = list(FUNCTIONS)[-7:]
 BYTES = np.arange(256, dtype=np.uint8)
 ROWS, COLUMNS = np.meshgrid(BYTES, BYTES, indexing="ij")
 
+# "scalar" runs the CUDA kernels' code without a GPU.
+pytestmark = pytest.mark.implementations("reference", "native", "scalar")
+
 
 @pytest.fixture
 def tables_at_any_size(monkeypatch):
@@ -81,7 +84,8 @@ def test_all_ops_per_channel(implementation):
 
 
 @pytest.mark.parametrize("op", ["divide", "floor_divide", "mod", "power", "arctan2"])
-def test_shortcuts_give_the_codes_of_the_plain_functions(op):
+@pytest.mark.implementations("native", "scalar")
+def test_shortcuts_give_the_codes_of_the_plain_functions(implementation, op):
     """Codes take the shortcuts and floats do not. Each channel has all pairs at its own scales."""
     rng = np.random.default_rng(7)
     a_scale, b_scale, out_scale = np.float32(np.exp2(rng.uniform(-10, 1, (3, 32))))
@@ -95,10 +99,9 @@ def test_shortcuts_give_the_codes_of_the_plain_functions(op):
     def both(a, b, out):
         return getattr(jq, op)(a, b, out=out), jq.quantize(getattr(jq, op)(a, b, out=None), out)
 
-    with jq.implementation("native"):
-        for zero in (0, 128):
-            out = jq.QParams(out_scale, zero, np.uint8)
-            assert_identical(*both(quantized(a, a_scale, zero), quantized(b, b_scale, 128), out))
+    for zero in (0, 128):
+        out = jq.QParams(out_scale, zero, np.uint8)
+        assert_identical(*both(quantized(a, a_scale, zero), quantized(b, b_scale, 128), out))
 
 
 def test_exact_ties_round_to_even(implementation):
@@ -155,7 +158,8 @@ def test_broadcasting(implementation, layout):
     assert_matches(floats, binary("subtract", x, b))
 
 
-def test_random_layouts_on_the_kernels():
+@pytest.mark.implementations("native", "scalar")
+def test_random_layouts_on_the_kernels(implementation):
     rng = np.random.default_rng(2)
     types = [np.int8, np.uint8, np.int8, np.uint8, np.float32, np.float16, jnp.bfloat16]
 
@@ -169,8 +173,7 @@ def test_random_layouts_on_the_kernels():
         a, b = (random_operand(rng, s, types[rng.integers(7)], some_axes(s, 0.2)) for s in shapes)
         encoding_shape = some_axes(np.broadcast_shapes(*shapes), 0.2)
         cases.append((a, b, random_params(rng, types[rng.integers(2)], encoding_shape)))
-    with jq.implementation("native"):
-        results = jax.jit(lambda cases: [jq.subtract(a, b, out=o) for a, b, o in cases])(cases)
+    results = jax.jit(lambda cases: [jq.subtract(a, b, out=o) for a, b, o in cases])(cases)
     for (a, b, _), result in zip(cases, results, strict=True):
         assert_matches(result, binary("subtract", a, b))
 

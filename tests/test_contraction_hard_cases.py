@@ -11,6 +11,8 @@ import jaxquant as jq
 
 F32 = np.float32
 
+pytestmark = pytest.mark.implementations("reference", "native", "cpu")
+
 
 def codes(values, zero_point=0, dtype=np.int8, scale=1.0):
     return jq.QArray(np.asarray(values, dtype), jq.QParams(scale, zero_point, dtype))

@@ -14,6 +14,9 @@ from elementwise_cases import (
 
 import jaxquant as jq
 
+# "scalar" runs the CUDA kernels' code without a GPU.
+pytestmark = pytest.mark.implementations("reference", "native", "scalar")
+
 
 def windows(x, window, strides, padding):
     """The float64 values under each window along a new last axis, with NaN for padding."""

@@ -18,6 +18,9 @@ import jaxquant as jq
 FLOATS = [np.float32, jnp.bfloat16, np.float16]
 ROW_ENCODINGS = [jq.Dynamic("row", s, t) for s in (True, False) for t in (np.int8, np.uint8)]
 
+# "scalar" runs the CUDA kernels' code without a GPU.
+pytestmark = pytest.mark.implementations("reference", "native", "scalar")
+
 
 def ieee_codes(x, scale, zero, dtype):
     codes = np.rint(np.float32(x) / np.float32(scale)) + zero
@@ -102,7 +105,8 @@ def test_dynamic_encodings(implementation, dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
-def test_dynamic_kernels_at_every_team_size(dtype):
+@pytest.mark.implementations("native", "scalar")
+def test_dynamic_kernels_at_every_team_size(implementation, dtype):
     rng = np.random.default_rng(3)
     lengths = [1, 3, 8, 9, 24, 64, 100, 256, 264, 768, 4096, 8200, 14336, 32768, 32777, 150_001]
     shapes = [(rows, n) for n in lengths for rows in (1, 5)]
@@ -111,8 +115,7 @@ def test_dynamic_kernels_at_every_team_size(dtype):
     for x in arrays[:-7:2]:  # the extremes in the first and last places, which are special
         x[0, 0], x[0, -1] = -20, 30
     dynamic = jq.Dynamic("row", symmetric=False)
-    with jq.implementation("native"):
-        results = jax.jit(lambda arrays: [jq.quantize(x, dynamic) for x in arrays])(arrays)
+    results = jax.jit(lambda arrays: [jq.quantize(x, dynamic) for x in arrays])(arrays)
     for result, x in zip(results, arrays, strict=True):
         assert_dynamic(result, x, dynamic)
 

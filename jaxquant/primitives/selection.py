@@ -43,8 +43,9 @@ def device_for(platform: str, choice: Implementation) -> native.Device | None:
         problem = f"this installation of jaxquant has no kernels for the {platform} platform"
         if choice is not None:
             raise RuntimeError(f'jaxquant.implementation("{choice}"): {problem}.')
+        needs = "on Linux with nvcc" if platform == "cuda" else "with pip"
         warnings.warn(
-            f"{problem}, so the much slower reference runs. Reinstall it on Linux with nvcc.",
+            f"{problem}, so the much slower reference runs. Reinstall it {needs}.",
             RuntimeWarning,
             stacklevel=2,
         )
