@@ -58,6 +58,7 @@ def random_case(seed):
     )
 
 
+@pytest.mark.implementations("reference", "native", "scalar")
 @pytest.mark.parametrize("seed", range(COUNT))
 def test_random_contraction(implementation, seed):
     random_case(seed).check()

@@ -17,16 +17,17 @@ from test_kernels import EPILOGUES, TYPES, make_case
 import jaxquant as jq
 
 COUNT = int(os.environ.get("JAXQUANT_RANDOM_CASES", "48"))
+VECTOR_SETS = [name for name in jq.instruction_sets() if name != "scalar"]
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
 
-def in_every_set(fn, *args):
+def in_sets(names, fn, *args):
     """The name of each instruction set with its result, from one program."""
 
     def program(*args):
         results = {}
-        for name in jq.instruction_sets():
+        for name in names:
             with jq.implementation(name):
                 results[name] = fn(*args)
         return results
@@ -35,7 +36,7 @@ def in_every_set(fn, *args):
 
 
 def check(assert_right, fn, *args):
-    for name, result in in_every_set(fn, *args):
+    for name, result in in_sets(VECTOR_SETS, fn, *args):
         try:
             assert_right(result)
         except AssertionError as error:
@@ -218,6 +219,7 @@ def test_the_other_ops_give_the_same_bits_in_every_set(channels):
             jq.concatenate([x, floats[1]], -1, out=out),
         )
 
-    results = dict(in_every_set(ops, x, floats, elementwise.random_params(rng, np.int8)))
+    out = elementwise.random_params(rng, np.int8)
+    results = dict(in_sets(jq.instruction_sets(), ops, x, floats, out))
     for result in results.values():
         elementwise.assert_identical(result, results["scalar"])
