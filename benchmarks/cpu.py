@@ -24,8 +24,8 @@ PEERS = ("ONNX Runtime", "XLA float32")
 
 
 def blocking(fn: Callable[..., Any], *args: Any) -> Call:
-    call = cases.compiled(fn, args)
-    return lambda: call().block_until_ready()
+    jitted = jax.jit(fn)
+    return lambda: jitted(*args).block_until_ready()
 
 
 def microseconds(calls: dict[str, Call], seconds: float, rounds: int = 5) -> Times:
@@ -94,7 +94,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--schemes", nargs="+", default=["w8a8", "w4a16:dtype=float32"], metavar="SCHEME")
     add("--cases", nargs="+", default=["*"], help="patterns for FAMILY/NAME, such as 'conv/res*'")
     add("--instruction-set", choices=jq.instruction_sets(), help="default: the fastest")
-    add("--seconds", type=float, default=0.5, help="for each contender on each case")
+    add("--seconds", type=float, default=0.25, help="for each contender on each case")
     args = parser.parse_args(argv)
 
     suite = shapes.load(args.shapes)
