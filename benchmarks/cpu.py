@@ -28,7 +28,7 @@ def blocking(fn: Callable[..., Any], *args: Any) -> Call:
     return lambda: jitted(*args).block_until_ready()
 
 
-def microseconds(calls: dict[str, Call], seconds: float, rounds: int = 5) -> Times:
+def microseconds(calls: dict[str, Call], seconds: float, rounds: int = 3) -> Times:
     """Median wall times. The calls take turns, so that a busy spell hits them all."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _, (name, call) in itertools.product(range(rounds), calls.items()):
@@ -94,7 +94,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--schemes", nargs="+", default=["w8a8", "w4a16:dtype=float32"], metavar="SCHEME")
     add("--cases", nargs="+", default=["*"], help="patterns for FAMILY/NAME, such as 'conv/res*'")
     add("--instruction-set", choices=jq.instruction_sets(), help="default: the fastest")
-    add("--seconds", type=float, default=0.25, help="for each contender on each case")
+    add("--seconds", type=float, default=1.0, help="for each contender on each case")
     args = parser.parse_args(argv)
 
     suite = shapes.load(args.shapes)
