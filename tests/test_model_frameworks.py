@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen, nnx
+from flax import linen
 from models import STATIC, assert_agree, normal, operations
 
 import jaxquant as jq
@@ -22,20 +22,6 @@ def unsettled(tree):
         return leaf + rng.uniform(0, 0.5, leaf.shape).astype(leaf.dtype) if is_vector else leaf
 
     return jax.tree.map(shift, tree)
-
-
-class NnxNet(nnx.Module):
-    def __init__(self, rngs):
-        self.conv = nnx.Conv(3, 8, (3, 3), rngs=rngs)
-        self.norm = nnx.BatchNorm(8, use_running_average=True, rngs=rngs)
-        self.up = nnx.ConvTranspose(8, 8, (3, 3), 2, rngs=rngs)
-        self.dropout = nnx.Dropout(0.5, deterministic=True, rngs=rngs)
-        self.head = nnx.Linear(8, 5, rngs=rngs)
-
-    def __call__(self, x):
-        x = nnx.max_pool(nnx.relu(self.norm(self.conv(x))), (2, 2), (2, 2))
-        x = nnx.avg_pool(nnx.gelu(self.up(x)), (2, 2), (2, 2))
-        return self.head(self.dropout(x.mean((1, 2))))
 
 
 class LinenNet(linen.Module):
@@ -71,11 +57,32 @@ class EquinoxNet(eqx.Module):
         return x
 
 
+def import_nnx():
+    """NNX uses JAX's private names, so it lags behind new releases of JAX."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
 def nnx_module():
+    nnx = import_nnx()
+
+    class NnxNet(nnx.Module):
+        def __init__(self, rngs):
+            self.conv = nnx.Conv(3, 8, (3, 3), rngs=rngs)
+            self.norm = nnx.BatchNorm(8, use_running_average=True, rngs=rngs)
+            self.up = nnx.ConvTranspose(8, 8, (3, 3), 2, rngs=rngs)
+            self.dropout = nnx.Dropout(0.5, deterministic=True, rngs=rngs)
+            self.head = nnx.Linear(8, 5, rngs=rngs)
+
+        def __call__(self, x):
+            x = nnx.max_pool(nnx.relu(self.norm(self.conv(x))), (2, 2), (2, 2))
+            x = nnx.avg_pool(nnx.gelu(self.up(x)), (2, 2), (2, 2))
+            return self.head(self.dropout(x.mean((1, 2))))
+
     return lambda model, x: model(x), NnxNet(nnx.Rngs(0)), normal(4, 8, 8, 3)
 
 
 def nnx_state():
+    nnx = import_nnx()
     _, model, x = nnx_module()
     graph, state = nnx.split(model)
     return lambda state, x: nnx.merge(graph, state)(x), state, x
