@@ -66,7 +66,7 @@ def test_zero_weights_and_zero_inputs_give_exactly_the_bias(scheme):
         return x @ p[0] + p[1]
 
     params, x = (normal(8, 4) * np.float32([0, 1, 1, 1]), normal(4)), np.zeros((2, 8), np.float32)
-    qparams = jq.quantize_model(apply, params, [x], scheme)
+    qparams = jq.quantize_model(apply, params, [normal(16, 8)], scheme)
     np.testing.assert_array_equal(jq.quantized(apply)(qparams, x), [params[1]] * 2)
     assert jq.quantized(apply)(qparams, x + 1)[0, 0] == params[1][0]
 

@@ -103,6 +103,23 @@ def test_a_branch_that_calibration_misses_gets_dynamic_scales_and_a_warning():
     assert_agree(apply, PARAMS, qparams, X, np.False_, decibels=30)
 
 
+@pytest.mark.parametrize("make", [np.zeros_like, np.ones_like])
+def test_a_placeholder_batch_does_not_set_the_scales(make):
+    with pytest.warns(UserWarning, match="zeros and constants do not count"):
+        qparams = jq.quantize_model(net, PARAMS, [make(X)], "w8a8")
+    assert_agree(net, PARAMS, qparams, 10 * X, decibels=30)
+
+
+def test_an_activation_that_calibration_saw_only_as_zeros_gets_a_dynamic_scale():
+    def apply(p, x, state):
+        return jax.nn.relu(x @ p[0] + state @ p[1]) @ p[2]
+
+    params, x = [normal(8, 8, seed=seed) for seed in range(3)], normal(64, 8)
+    with pytest.warns(UserWarning, match=r"reached \['1'\]"):
+        qparams = jq.quantize_model(apply, params, [(x, 0 * x)], STATIC)
+    assert_agree(apply, params, qparams, x, x / 4, decibels=25)
+
+
 def test_each_layer_of_a_scanned_stack_has_its_own_scale():
     def apply(stack, x):
         return lax.scan(lambda x, w: (100 * (x @ w), None), x, stack)[0]

@@ -93,7 +93,7 @@ def _percentiles(histogram: Histogram) -> tuple[float, float]:
 
 def choose_encoding(histogram: Histogram, method: str) -> tuple[float, int]:
     """The scale and the int8 zero point."""
-    if method == "minmax" or not histogram.counts.any():
+    if method == "minmax":
         lo, hi = histogram.lo, histogram.hi
     elif method == "percentile":
         lo, hi = _percentiles(histogram)

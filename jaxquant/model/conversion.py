@@ -16,7 +16,7 @@ from jaxquant.model.calibration import choose_encoding
 from jaxquant.model.execution import QuantizedRun
 from jaxquant.model.graph import Node
 from jaxquant.model.inventory import float_layers
-from jaxquant.model.observation import Index, Observer, Statistics
+from jaxquant.model.observation import Index, Observer, Statistics, is_placeholder
 from jaxquant.model.planning import Lookup, Plan, find_sites
 from jaxquant.model.qmodel import Blueprint, Layer, QModel, Recipe
 from jaxquant.model.rounding import Moments, round_weights
@@ -114,7 +114,7 @@ def _make_encodings(plan: Plan, statistics: Statistics) -> dict[str, QParams | D
         stack, indices = _indices(program.loops)
         for roles in program.roles.values():
             encoding: QParams | Dynamic = Dynamic("row")
-            if all((roles[0], index) in statistics.histograms for index in indices):
+            if all(statistics.has_range(roles[0], index) for index in indices):
                 method = methods[roles[0].rpartition(":")[0]]
                 found = [
                     choose_encoding(statistics.histograms[roles[0], i], method) for i in indices
@@ -147,8 +147,9 @@ def _warn_of_unreached(plan: Plan, statistics: Statistics, encodings: Mapping[st
     ]
     if unreached:
         warnings.warn(
-            f"{_OP}: no calibration batch reached {unreached}. Where a scheme asks for static "
-            'scales or GPTQ, they get dynamic scales and "mse" rounding.',
+            f"{_OP}: no calibration batch reached {unreached} with real data; zeros and constants "
+            "do not count. Where a scheme asks for static scales or GPTQ, they get dynamic scales "
+            'and "mse" rounding.',
             stacklevel=3,
         )
 
@@ -200,6 +201,8 @@ def quantize_model(
         total = len(batches) if isinstance(batches, Sized) else None
         for args in bar(itertools.chain([first], calls), "calibrating", total, unit="batch"):
             call, inputs = parameters.split(args)
+            if is_placeholder(inputs.values()):
+                continue
             types = tuple((path, parameters.abstract(x)) for path, x in inputs.items())
             observer(call, types).run(on_device, list(inputs.values()))
         del on_device

@@ -1,8 +1,10 @@
 """Runs the float model on calibration data, and keeps the statistics that the schemes need."""
 
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Container, Iterable
+from typing import Any
 
+import jax
 import numpy as np
 
 from jaxquant.model.calibration import Histogram
@@ -20,6 +22,22 @@ class Statistics:
     def __init__(self) -> None:
         self.histograms: dict[tuple[str, Index], Histogram] = defaultdict(Histogram)  # by role
         self.moments: dict[tuple[str, Index], Moments] = defaultdict(Moments)  # by layer
+
+    def has_range(self, role: str, index: Index) -> bool:
+        return (role, index) in self.histograms and bool(self.histograms[role, index].counts.any())
+
+
+def is_placeholder(inputs: Iterable[Any]) -> bool:
+    """Whether a batch is like `jnp.ones(shape)`, which tells nothing about real inputs' ranges."""
+    arrays = [x for x in inputs if x.size > 1]
+    return bool(arrays) and all(map(_is_uniform, arrays))
+
+
+def _is_uniform(x: Any) -> bool:
+    if jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended):
+        return False
+    values = np.asarray(x)
+    return bool((values == values.flat[0]).all())
 
 
 class Observer(Interpreter):
