@@ -29,6 +29,21 @@ constexpr int lane_of(int channel) {
   return kParts == 1 ? channel : channel % 2 * (kSlab / 2) + channel / 2;
 }
 
+template <int kFirst, typename V, int... kLane>
+JQ_ALWAYS_INLINE V alternate(V even, V odd, std::integer_sequence<int, kLane...>) {
+  return V{(kLane % 2 ? odd : even)[kFirst + kLane / 2]...};
+}
+
+// Undoes `lane_of`: the vector at `index` if the slabs' channels were in order.
+template <typename V>
+JQ_ALWAYS_INLINE V in_order(const V* vectors, int index) {
+  if constexpr (kParts == 1) return vectors[index];
+  const V* even = vectors + index / kParts * kParts + index % kParts / 2;
+  constexpr auto kLanes = std::make_integer_sequence<int, kWidth>{};
+  return index % 2 ? alternate<kWidth / 2>(even[0], even[kParts / 2], kLanes)
+                   : alternate<0>(even[0], even[kParts / 2], kLanes);
+}
+
 // A weight is (code - zero) * scale + offset. In the order of `lane_of`.
 struct alignas(kCacheLine) Dequantization {
   float zero[kSlab], scale[kSlab], offset[kSlab];
@@ -172,12 +187,8 @@ struct MicroKernel {
     for (int row = 0; row < kRows; ++row) {
       JQ_UNROLL_ALL
       for (int v = 0; v < kVectors; ++v) {
-        write(out + row * kTileChannels + v * kWidth, Product::result(sums[row][v]));
+        write(out + row * kTileChannels + v * kWidth, Product::result(in_order(sums[row], v)));
       }
-    }
-    for (int i = 0; kParts > 1 && i < kRows * kSlabs; ++i) {
-      Sum* slab = out + i / kSlabs * kTileChannels + i % kSlabs * kSlab;
-      interleave<kSlab>(slab, slab);
     }
   }
 };
