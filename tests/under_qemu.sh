@@ -12,7 +12,7 @@ if [ ! -d "$arm/packages" ]; then
     bookworm "$arm/root"
   python3 -m pip install --target "$arm/packages" --python-version 3.11 --only-binary :all: \
     --platform manylinux_2_27_aarch64 --platform manylinux2014_aarch64 \
-    jax==0.10.2 nanobind pytest
+    jax==0.10.2 nanobind pytest safetensors tabulate tqdm
 fi
 
 cat > "$arm/python" <<END
