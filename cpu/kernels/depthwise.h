@@ -65,12 +65,13 @@ class DepthwiseWorker final : public Worker {
     const int64_t bit = depth_bit(bits, tap);
     // As in cpu/panel_layout.h, with eight rows of 16-bit units in each half of a block.
     const int byte = bit / 128 % 8 * 2 + bit / 8 % 2;
+    I32 parts[kParts];
     for (int part = 0; part < kParts; ++part) {
       const I32 raw = load_weights(slab + (bit >> 11) * kBlockBytes, part, byte / kLaneTerms);
       const int first = byte % kLaneTerms * (32 / kLaneTerms) + bit % 8;
-      write(codes + part * kWidth, signed_field(raw, first, bits));
+      parts[part] = signed_field(raw, first, bits);
     }
-    if (kParts > 1) interleave<kSlab>(codes, codes);
+    for (int part = 0; part < kParts; ++part) write(codes + part * kWidth, in_order(parts, part));
   }
 
   void load_tile(const Phase& phase, int tile) {
