@@ -184,8 +184,7 @@ class PlanBuilder {
     const bool like_output = !e.residual || e.residual_type == e.out_type ||
                              (is_code(e.residual_type) && is_code(e.out_type));
     const bool by_sample =
-        e.out_encoding.scales.sample_stride || e.out_encoding.zeros.sample_stride ||
-        e.residual_encoding.scales.sample_stride || e.residual_encoding.zeros.sample_stride;
+        e.out_encoding.varies_by_sample() || e.residual_encoding.varies_by_sample();
     const int size = size_of(e.out_type);
     const uintptr_t bits = reinterpret_cast<uintptr_t>(e.out) |
                            reinterpret_cast<uintptr_t>(e.residual) | p_.out_channels * size |

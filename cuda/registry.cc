@@ -37,9 +37,9 @@ void launch_kernel(std::string_view name, const Problem& problem, const int32_t*
   const TableKernel& kernel = found->second;
   if (!kernel.shape.slabs) return launch_core(kernel, problem, schedule, words, stream);
   SkinnyPlan plan(problem, kernel.shape, schedule, words);
-  kernel.launch(
-      &plan, dim3(plan.tile_rows, plan.tile_columns * plan.schedule.split, plan.phase_count),
-      dim3(1, plan.schedule.split), (plan.workers + 1) * 32, plan.schedule.shared_bytes, stream);
+  kernel.launch(&plan, dim3(plan.tile_rows, plan.tile_columns * plan.schedule.split),
+                dim3(1, plan.schedule.split), (plan.workers + 1) * 32, plan.schedule.shared_bytes,
+                stream);
 }
 
 }  // namespace jq

@@ -1,9 +1,6 @@
 """The tensor-core kernels' schedules and index maps, followed on the host."""
 
-import ctypes
-import subprocess
 from dataclasses import replace
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -20,29 +17,10 @@ from jaxquant.kernels import contraction
 from jaxquant.kernels.schedule import schedules
 from jaxquant.native import H100
 
-ROOT = Path(__file__).parent.parent
+pytestmark = pytest.mark.usefixtures("emulator")
+
 # So few multiprocessors that each block takes many tiles.
 SMALL_DEVICE = replace(H100, multiprocessors=5)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def emulator(tmp_path_factory):
-    library = tmp_path_factory.mktemp("emulator") / "emulator.so"
-    flags = [
-        "-std=c++17",
-        "-O2",
-        "-shared",
-        "-fPIC",
-        f"-I{ROOT}",
-        "-isystem",
-        jax.ffi.include_dir(),
-    ]
-    subprocess.run(["c++", *flags, ROOT / "tests/host/emulator.cc", "-o", library], check=True)
-    handler = jax.ffi.pycapsule(ctypes.CDLL(str(library)).emulator)
-    jax.ffi.register_ffi_target("emulator", handler, platform="cpu")
-    with pytest.MonkeyPatch.context() as patch, jax.default_device(jax.devices("cpu")[0]):
-        patch.setattr(contraction, "TARGET", "emulator")
-        yield
 
 
 def emulated(schedule, edit=lambda words: words):

@@ -12,7 +12,6 @@ template <typename Kernel>
 class Converter {
   static constexpr int kPixels = Kernel::kPixels, kSums = kPixels / 2;
   static constexpr DType kType = Kernel::kType;
-  static constexpr float kRoundingMagic = 0x1.8p23f;
   // The passes take the sums a part at a time, which keeps their code short.
   static constexpr int kPart = kSums <= 32 ? kSums : kSums % 16 == 0 ? kSums / 4 : kSums / 2;
   using C = const ChannelConstants&;
@@ -66,10 +65,6 @@ class Converter {
     const uint32_t flip = e_.residual_type == DType::kS8 ? 0x80808080 : 0;
     const float biased = __uint_as_float(__byte_perm(codes ^ flip, 0x4b000000, 0x7440 + byte));
     return fmaf(biased - (0x1p23f + k.residual_zero), k.residual_scale, x);
-  }
-
-  static JQ_DEVICE float with_late_zero(float x, C k) {
-    return (x + kRoundingMagic) + (k.late_zero - kRoundingMagic);
   }
 
   JQ_DEVICE uint32_t out_flip() const { return e_.out_type == DType::kU8 ? 0x80808080 : 0; }
@@ -190,15 +185,9 @@ class Converter {
       });
     }
 
-    const Activation& activation = e_.activation;
-    if (activation.kind == ActivationKind::kLeakyRelu) {
-      pass([&](float x, C k, int) { return leaky_relu(x, activation.slope) * k.after_activation; });
-    } else if (activation.kind == ActivationKind::kHardSwish) {
-      pass([](float x, C k, int) { return hard_swish(x) * k.after_activation; });
-    } else if (activation.kind != ActivationKind::kClamp) {
-      const bool gelu = activation.kind == ActivationKind::kGelu;
-      pass([&](float x, C k, int) { return gated(x, gelu) * k.after_activation; });
-    }
+    with_activation(e_.activation, [&](auto activate) {
+      pass([&](float x, C k, int) { return activate(x, k); });
+    });
 
     if (is_code(e_.out_type)) {
       pass([](float x, C k, int) { return clamp(with_late_zero(x, k), k.lo, k.hi); });

@@ -31,7 +31,11 @@ class TileEpilogue {
     plan_.unstack(channel);
     channel = least(channel, plan_.problem.out_channels - 1);
     ChannelInputs inputs = {};
-    if (fills_channel) inputs = tables_.fetch_channel<Kernel>(channel);
+    if (fills_channel) {
+      const Problem& p = plan_.problem;
+      inputs = fetch_channel(p, channel, plan_.group_out.divide(channel),
+                             weight_factor<Kernel>(p, channel));
+    }
     tables_.fill_columns<kPixels>(tile, thread, block_.rank());
     if (JQ_RARELY(e_.residual) || Kernel::kSum == Sum::kAffine) {
       sync();

@@ -60,26 +60,25 @@ JQ_DEVICE void consume(const Block& block, int warp) {
   Ring x_ring = block.x_ring(), w_ring = block.w_ring();
   Corrections settled;
   uint32_t sums[Kernel::kPixels / 2];
-  block.for_each_tile(
-      1 + alternates, [&](int index, const Tile& tile, const Walk& walk) JQ_INLINED {
-        const bool follows_other = alternates && index >= block.tile_stride();
-        x_ring.skip(follows_other ? walk.stages : 0);
-        w_ring.skip(follows_other ? walk.chunks : 0);
-        Mainloop<Kernel> mainloop(block, tables, tile, walk, alternates ? warp & 3 : warp, x_ring,
-                                  w_ring, sums);
-        epilogue.prepare(tile);
-        __syncwarp();
-        if (index == block.first_index) mainloop.settle(settled);
-        // Taking turns keeps one warpgroup on the tensor cores while the other is in its epilogue.
-        if (in_turn && follows_other) ptx::named_sync(kTurnBarrier + consumer, 2 * kWarpgroup);
-        const bool hands_over = in_turn && index + block.tile_stride() < plan.tiles;
-        mainloop.run(hands_over ? kTurnBarrier + 1 - consumer : 0, settled);
-        if constexpr (ptx::kHopper && Kernel::kSum != Sum::kAffine) {
-          if (plan.split_shift) reduce_split<Kernel>(block, consumer, ptx::opaque(thread), sums);
-        }
-        epilogue.finish(sums);
-        __syncwarp();
-      });
+  block.for_each_tile(1 + alternates, [&](int index, const Tile& tile,
+                                          const Walk& walk) JQ_INLINED {
+    const bool follows_other = alternates && index >= block.tile_stride();
+    x_ring.skip(follows_other ? walk.stages : 0);
+    w_ring.skip(follows_other ? walk.chunks : 0);
+    Mainloop<Kernel> mainloop(block, tables, tile, walk, alternates ? warp & 3 : warp, x_ring,
+                              w_ring, sums);
+    epilogue.prepare(tile);
+    __syncwarp();
+    // Taking turns keeps one warpgroup on the tensor cores while the other is in its epilogue.
+    if (in_turn && follows_other) ptx::named_sync(kTurnBarrier + consumer, 2 * kWarpgroup);
+    const bool hands_over = in_turn && index + block.tile_stride() < plan.tiles;
+    mainloop.run(hands_over ? kTurnBarrier + 1 - consumer : 0, index == block.first_index, settled);
+    if constexpr (ptx::kHopper && Kernel::kSum != Sum::kAffine) {
+      if (plan.split_shift) reduce_split<Kernel>(block, consumer, ptx::opaque(thread), sums);
+    }
+    epilogue.finish(sums);
+    __syncwarp();
+  });
 }
 
 template <typename Kernel>
@@ -98,6 +97,8 @@ JQ_DEVICE void contract(const Launch& launch) {
   if (warp < 0) init_barriers<Kernel::kConsumers * 4>(plan, base, warp + Kernel::kConsumers * 4);
   const bool is_second = Kernel::kConsumers == 2 && warp >> 2 == -1;
   const Block block(plan, base, is_second && !plan.cooperative());
+  if (Kernel::kBits == 8 && warp == 1 && JQ_RARELY(plan.rebuilt())) prefetch_slabs(block);
+  if (warp == 2) prefetch_channel(plan.problem, block.first_tile.channel + block.lane * 4);
   __syncthreads();
   constexpr int kWarpgroups = Kernel::kConsumers + 1;
   constexpr int kProducerRegisters = kWarpgroups * Kernel::kBlocks > 4 ? 64

@@ -23,7 +23,8 @@ constexpr bool kHopper = false;
 
 template <typename T>
 JQ_DEVICE T& shared(uint32_t address) {
-  // nvcc 13.0 never finishes compiling a plain byte access through this conversion.
+  // nvcc 13.0 never finishes compiling a byte access through this conversion, nor some wider ones.
+  // Those use the loads and stores below.
   static_assert(sizeof(T) > 1, "use load_byte or store_byte");
   return *static_cast<T*>(__cvta_shared_to_generic(address));
 }

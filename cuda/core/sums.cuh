@@ -49,4 +49,23 @@ JQ_DEVICE float real_sum(const Problem& p, float sum, int sample, int channel, i
   }
 }
 
+// Brings what a channel's epilogue reads into the cache. Loads that follow the first ones of x and
+// the weights would wait for megabytes of those.
+JQ_DEVICE void prefetch_channel(const Problem& p, int channel) {
+  const auto fetch = [](const void* array, uint32_t index, int size) {
+    if (array) ptx::prefetch(static_cast<const char*>(array) + uint64_t{index} * size);
+  };
+  const auto fetch_encoding = [&](const Encoding& encoding, int at) {
+    fetch(encoding.scales.data, at * encoding.scales.channel_stride, 4);
+    fetch(encoding.zeros.data, at * encoding.zeros.channel_stride, 4);
+  };
+  const Epilogue& e = p.epilogue;
+  channel = least(channel, p.out_channels - 1);
+  fetch(p.w_unit ? p.w_unit : p.w_scale, channel, 4);
+  fetch(e.bias, channel, e.bias_type == DType::kF32 ? 4 : 2);
+  fetch_encoding(p.x_encoding, 0);
+  fetch_encoding(e.out_encoding, channel);
+  fetch_encoding(e.residual_encoding, channel);
+}
+
 }  // namespace jq

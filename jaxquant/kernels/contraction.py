@@ -10,9 +10,11 @@ import numpy as np
 
 from jaxquant.kernels import cost, cpu
 from jaxquant.kernels.attributes import activation_attribute
+from jaxquant.kernels.cost import AnySchedule
+from jaxquant.kernels.depthwise import depthwise_schedules
 from jaxquant.kernels.grid import MAX_TAPS
 from jaxquant.kernels.schedule import Loader, Schedule, schedules
-from jaxquant.kernels.skinny import Skinny, skinny_schedules
+from jaxquant.kernels.skinny import skinny_schedules
 from jaxquant.kernels.workload import Workload
 from jaxquant.native import Device
 from jaxquant.packing import STEP
@@ -30,7 +32,7 @@ class Choice:
     extra_channels: int = 0  # of zeros, added to a copy of x that is the workspace
 
 
-def as_choice(schedule: Schedule | Skinny) -> Choice:
+def as_choice(schedule: AnySchedule) -> Choice:
     return Choice(schedule.name, schedule=schedule.words())
 
 
@@ -47,10 +49,10 @@ def _obstacle(work: Workload) -> str | None:
     return None
 
 
-def _with_aligned_copy(best: Schedule | Skinny, device: Device) -> Choice | None:
+def _with_aligned_copy(best: AnySchedule, device: Device) -> Choice | None:
     """Unaligned rows are slow to load, so where many tiles read them, padding x first pays."""
     work = best.work
-    if isinstance(best, Skinny) or best.loader != Loader.UNALIGNED:
+    if not isinstance(best, Schedule) or best.loader != Loader.UNALIGNED:
         return None
     if work.groups > 1 or work.is_compact:
         return None
@@ -69,11 +71,15 @@ def _with_aligned_copy(best: Schedule | Skinny, device: Device) -> Choice | None
     return Choice(f"{aligned.name}/padded", copy_bytes, (), aligned.words(), extra)
 
 
-def candidates(work: Workload, device: Device, arch: int) -> list[Schedule | Skinny]:
-    return [*schedules(work, device, arch), *skinny_schedules(work, device, arch)]
+def candidates(work: Workload, device: Device, arch: int) -> list[AnySchedule]:
+    return [
+        *schedules(work, device, arch),
+        *skinny_schedules(work, device, arch),
+        *depthwise_schedules(work, device),
+    ]
 
 
-def _fastest(work: Workload, device: Device, arch: int) -> Schedule | Skinny | None:
+def _fastest(work: Workload, device: Device, arch: int) -> AnySchedule | None:
     return min(candidates(work, device, arch), key=cost.microseconds, default=None)
 
 

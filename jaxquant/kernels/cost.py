@@ -1,14 +1,15 @@
-"""Estimates a schedule's time on Hopper. `python -m benchmarks.tune` fits the constants."""
+"""Estimates a schedule's time on an H100. `python -m benchmarks.tune` fits the constants."""
 
 import functools
 import math
 from typing import NamedTuple
 
+from jaxquant.kernels.depthwise import QUAD, Depthwise
 from jaxquant.kernels.schedule import Loader, Schedule, Sharing, Weights
 from jaxquant.kernels.skinny import CHUNK, Skinny
 from jaxquant.packing import STEP
 
-AnySchedule = Schedule | Skinny
+AnySchedule = Schedule | Skinny | Depthwise
 
 _CYCLES_PER_US = 1750
 
@@ -59,6 +60,12 @@ class Constants(NamedTuple):
     skinny_piece: float = 1400
     skinny_team: float = 2.19
     skinny_split: float = 957
+    depthwise_launch: float = 4500
+    depthwise_weight: float = 90  # that a thread stages
+    depthwise_issue: float = 1.15  # for each instruction of each warp of a scheduler
+    depthwise_alone: float = 2  # for each instruction, where no other warp hides latencies
+    depthwise_row: float = 600
+    depthwise_bytes_per_cycle: float = 2200
 
 
 FITTED = Constants()
@@ -199,7 +206,27 @@ def _skinny_cycles(s: Skinny, c: Constants) -> float:
     return start + _slowest(c, busy, work.memory_bytes / c.memory_bytes_per_cycle) + finish
 
 
+def _depthwise_cycles(s: Depthwise, c: Constants) -> float:
+    work, outputs = s.work, s.strip * QUAD
+    together = math.ceil(s.blocks * s.columns / s.device.multiprocessors)
+    warps = math.ceil(s.slots * s.quads / 32) * together
+    # Counted in the machine code.
+    inputs = (s.strip - 1) * work.axes[-1].stride + s.row_taps
+    products = outputs * ((s.row_taps + 3) / 4 if work.is_integer else s.row_taps)
+    instructions = s.rows * (13 * inputs + products) + 7 * outputs + 100
+    busy = s.rounds * _slowest(
+        c,
+        instructions * warps / 4 * c.depthwise_issue,
+        instructions * c.depthwise_alone + s.rows * c.depthwise_row,
+    )
+    staging = math.ceil(work.taps / (s.slots // QUAD)) * c.depthwise_weight * together
+    memory = work.memory_bytes / c.depthwise_bytes_per_cycle
+    return c.depthwise_launch + staging + _slowest(c, busy, memory)
+
+
 def microseconds(s: AnySchedule, c: Constants = FITTED) -> float:
+    if isinstance(s, Depthwise):
+        return _depthwise_cycles(s, c) / _CYCLES_PER_US
     return (_skinny_cycles(s, c) if isinstance(s, Skinny) else _core_cycles(s, c)) / _CYCLES_PER_US
 
 

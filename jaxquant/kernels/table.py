@@ -56,10 +56,10 @@ _SKINNIEST = ((8, 16, 0, 1), (16, 16, 0, 1))
 KERNELS = (
     *_family(90, "s8", (8,), "plain", *_SKINNY, *_SKINNIEST),
     *_family(90, "bf16", (4, 8), "plain", *_SKINNY, *_SKINNIEST),
-    *_family(90, "f16", (4, 8), "plain", *_SKINNY),
+    *_family(90, "f16", (4, 8), "plain", (8, 15, 0, 2), (16, 15, 0, 2)),
     *_family(90, "s8", (4,), "grouped", *_SKINNY),
-    *_family(80, "bf16 f16", (4, 8), "plain", _SKINNY[-1]),
-    *_family(80, "s8", (8,), "plain", _SKINNY[-1]),
+    *_family(80, "bf16 f16", (4, 8), "plain", *_SKINNY),
+    *_family(80, "s8", (8,), "plain", *_SKINNY),
     *_family(90, "s8", (8,), "plain", *_NARROW, *_WIDE, (96, 2, 1), (224, 2, 1)),
     *_family(90, "bf16", (4, 8), "plain", *_NARROW, *_WIDE, (96, 2, 1)),
     *_family(90, "f16", (4, 8), "plain", *_FEW, (256, 2, 1)),

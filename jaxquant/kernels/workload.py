@@ -33,6 +33,7 @@ class Workload:
     x_zero_by_sample: bool
     out_bytes: int
     has_residual: bool
+    has_plain_epilogue: bool  # no residual, nothing by sample, and an output of x's kind
     full_precision: bool
 
     @classmethod
@@ -46,6 +47,12 @@ class Workload:
             )
         missing = _AXES - len(sizes)
         extras = (operands.w_unit, operands.w_zero, operands.w_offset)
+        encodings = (operands.x_scale, operands.x_zero, operands.out_scale, operands.out_zero)
+        by_sample = any(part is not None and part.shape[0] != 1 for part in encodings)
+        x_dtype = np.dtype(operands.x.dtype)
+        keeps_kind = (
+            problem.out_dtype == x_dtype or problem.out_dtype.itemsize == x_dtype.itemsize == 1
+        )
         return cls(
             axes=(Axis(1),) * missing + problem.axes,
             sizes=(1,) * missing + tuple(sizes),
@@ -53,7 +60,7 @@ class Workload:
             groups=problem.groups,
             group_in=channels // problem.groups,
             group_out=operands.w_scale.shape[-1] // problem.groups,
-            x_type=_X_TYPES[np.dtype(operands.x.dtype).name],
+            x_type=_X_TYPES[x_dtype.name],
             bits=problem.bits,
             scale_group=problem.group_size if operands.w_scale.shape[0] > 1 else None,
             scale_arrays=sum(extra is not None for extra in extras),
@@ -61,6 +68,7 @@ class Workload:
             x_zero_by_sample=operands.x_zero is not None and operands.x_zero.shape[0] != 1,
             out_bytes=problem.out_dtype.itemsize,
             has_residual=operands.residual is not None,
+            has_plain_epilogue=keeps_kind and operands.residual is None and not by_sample,
             full_precision=problem.full_precision and operands.x.dtype == np.float32,
         )
 
