@@ -42,7 +42,7 @@ class PlanBuilder {
   }
 
   void check_settings() const {
-    require(s_.steps >= 1 && s_.steps <= kernel_.max_steps && !(s_.steps & (s_.steps - 1)),
+    require(s_.steps >= least_steps(kernel_.bits) && s_.steps <= kernel_.max_steps && !(s_.steps & (s_.steps - 1)),
             "a stage of ", s_.steps, " steps does not suit the kernel");
     require(s_.x_stages >= 2 && s_.w_stages >= 1 && s_.rows >= kernel_.pixels && s_.rows % 8 == 0 &&
                 s_.rows <= 3072 && s_.band >= 1 && s_.max_blocks >= 1,

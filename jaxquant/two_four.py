@@ -2,7 +2,8 @@
 
 It is uint8 `[slabs, runs, double steps, 640]`, with the slabs and runs of `packing`. A double step
 is one instruction's operand, 16 channels by 64 elements, already dealt out to a warp's 32 lanes:
-16 bytes of kept codes for each lane, then 4 bytes of their positions for each lane.
+16 bytes of kept codes for each lane, then 4 bytes of their positions for each lane. The
+positions are stored XOR 0x44, so that the zeros with which kernels pad are valid ones.
 """
 
 import math
@@ -37,7 +38,7 @@ def pack(codes: jax.Array) -> jax.Array:
 
     # [slab, channel pair, parity, run, step, half of the step, lane of the pair, byte]
     kept = kept.reshape(slabs, SLAB // 2, 2, runs, steps, 2, 4, 4).transpose(0, 3, 4, 1, 6, 5, 2, 7)
-    positions = nibbles[..., 0::2] | nibbles[..., 1::2] << 4
+    positions = (nibbles[..., 0::2] | nibbles[..., 1::2] << 4) ^ 0x44
     positions = positions.reshape(slabs, SLAB // 2, 2, runs, steps, 2, 4)
     parts = (
         jax.lax.bitcast_convert_type(kept, jnp.uint8),

@@ -37,9 +37,8 @@ class Converter {
       }
     }
     if (is_code(kType) && e_.out_type == DType::kS32) {
-      constexpr int kShift = Kernel::kIntegerSums ? 8 - Kernel::kBits : 0;
       staging_.template for_each_pair<int2>(
-          sums, 0, [](int2& pair, int a, int b) { pair = {a >> kShift, b >> kShift}; });
+          sums, 0, [](int2& pair, uint32_t a, uint32_t b) { pair = {exact_sum<Kernel>(a), exact_sum<Kernel>(b)}; });
       return;
     }
 #pragma unroll 1

@@ -93,7 +93,7 @@ class Mainloop {
 
   template <int kSteps>
   JQ_DEVICE void choose_steps() {
-    if constexpr (kSteps > 1) {
+    if constexpr (kSteps > least_steps(kBits)) {
       if (plan_.schedule.steps < kSteps) return choose_steps<kSteps / 2>();
     }
     if constexpr (kOverlap && kSum == Sum::kPlain) {
@@ -191,7 +191,7 @@ class Mainloop {
   template <int kSteps>
   JQ_DEVICE void add_to_channel_sums(const Fragments<kType, kBits, kSteps>& weights) {
 #pragma unroll
-    for (int i = 0; i < kSteps * 4; ++i) {
+    for (int i = 0; i < weights.kCount * 4; ++i) {
       w_sums_[i % 4] =
           __dp4a(static_cast<int>(weights.a[i / 4][i % 4]), 0x01010101, w_sums_[i % 4]);
     }
@@ -255,15 +255,15 @@ class Mainloop {
     }
   }
 
-  template <int kRowBytes, int kCount>
-  JQ_DEVICE void add_products(const uint32_t (&fragments)[kCount][4], uint32_t rows) {
+  template <int kRowBytes, int kCount, int kRegisters>
+  JQ_DEVICE void add_products(const uint32_t (&fragments)[kCount][kRegisters], uint32_t rows) {
     uint32_t (&sums)[kSums] = kSum == Sum::kPlain ? result_ : products_;
     const bool continues =
         kSum == Sum::kPlain ? has_begun_ || !kOverwrites : kSum == Sum::kAffine && terms_ > 0;
     has_begun_ = true;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      multiply<Kernel, kRowBytes>(block_, sums, fragments[i], rows, i, continues || i > 0);
+      multiply<Kernel, kRowBytes>(block_, sums, fragments[i], rows, i * least_steps(kBits), continues || i > 0);
       if constexpr (kSum == Sum::kAffine) {
         multiply<Kernel, kRowBytes>(block_, x_sums_, ones_, rows, i, continues || i > 0);
       }

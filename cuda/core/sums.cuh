@@ -26,6 +26,12 @@ JQ_DEVICE float weight_factor(const Problem& p, int channel) {
   return (p.w_unit && is_float(Kernel::kType) ? p.w_unit : p.w_scale)[channel];
 }
 
+// An integer sum as the caller counts it; see `Fragments::load_codes`.
+template <typename Kernel>
+JQ_DEVICE int exact_sum(uint32_t sum) {
+  return static_cast<int>(sum) >> (Kernel::kIntegerSums && Kernel::kBits == 4 ? 4 : 0);
+}
+
 // The power of two that the sum lacks besides; see cuda/core/fragments.cuh.
 template <typename Kernel>
 JQ_DEVICE float sum_unit(const Problem& p) {

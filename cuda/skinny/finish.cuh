@@ -69,7 +69,7 @@ class Finisher {
         const int64_t index = int64_t{pixel} * p_.out_channels + channel;
         const float value = real_sum<Kernel>(p_, sum_as_float<Kernel>(sum), sample, channel, 0);
         bits[j] = Kernel::kIntegerSums && e.out_type == DType::kS32
-                      ? static_cast<int>(sum) >> (8 - Kernel::kBits)
+                      ? exact_sum<Kernel>(sum)
                       : e.finish(value, sample, channel, index);
         indices[j] =
             stores && pixel == first_pixel + i % 2 && channel == first + i / 2 ? index : -1;

@@ -62,7 +62,7 @@ class ChunkLoader {
                               uint64_t{slab} * static_cast<uint32_t>(p_.weights.slab_bytes));
     }
     w_to_ = ptx::opaque(seat.w_ring(plan, seat.warp) + lane * 16);
-    w_left_ = ptx::opaque(p_.in_channels - lane * 16 / step_bytes(kBits) * kStep);
+    w_left_ = ptx::opaque(static_cast<uint32_t>(p_.weights.slab_bytes) - lane * 16);
     scale_to_ = ptx::opaque(seat.w_ring(plan, seat.warp) + kSlabs * kSlabBytes + lane * 4);
     scale_channel_ = ptx::opaque(min(seat.channel + lane, last));
 
@@ -83,12 +83,15 @@ class ChunkLoader {
   JQ_DEVICE void load(int chunk, int stage) const {
     const int k = chunk * kChunk;
     const uint32_t skip = stage * plan_.stage_bytes;
+    const uint32_t first = chunk * kSlabBytes;
 #pragma unroll
-    for (int i = 0; i < kSlabs * kSlabBytes; i += 512) {
-      const int byte = i % kSlabBytes;
-      ptx::copy_async_or_clear(
-          k + byte / step_bytes(kBits) * kStep < w_left_, w_to_ + skip + i,
-          slabs_[i / kSlabBytes] + uint64_t{static_cast<uint32_t>(k)} * (kSlab * kBits / 8) + byte);
+    for (int s = 0; s < kSlabs; ++s) {
+#pragma unroll
+      for (int byte = 0; byte < kSlabBytes; byte += 512) {
+        if (byte + 512 > kSlabBytes && byte + seat_.lane * 16 >= kSlabBytes) continue;
+        ptx::copy_async_or_clear(static_cast<int>(first) + byte < w_left_, w_to_ + skip + s * kSlabBytes + byte,
+                                 slabs_[s] + first + byte);
+      }
     }
     if (kForm != Form::kCodes) load_scales(k, scale_to_ + skip);
     const uint8_t* from = x_ + uint64_t{static_cast<uint32_t>(k)} * kSize;
@@ -121,7 +124,7 @@ class ChunkLoader {
   const Seat& seat_;
   const uint8_t *slabs_[kSlabs], *x_;
   uint32_t w_to_, scale_to_, x_to_, scale_channel_;
-  int w_left_, x_left_;  // a chunk that starts this far along the channels holds nothing of ours
+  int w_left_, x_left_;  // from this lane's first byte of a slab, or element of x, to their end
   int row_, rows_;
 };
 

@@ -100,17 +100,25 @@ class Worker {
         uint32_t b[4];
         ptx::load_matrices(b, rows + j * 8 * kRowBytes + i * 32);
 #pragma unroll
-        for (int s = 0; s < kSlabs; ++s) {
-          mma_sync<kType>(sums[s][j], weights[s].a[i], b[0], b[1]);
-          mma_sync<kType>(sums[s][j], weights[s].a[i + 1], b[2], b[3]);
-        }
+        for (int s = 0; s < kSlabs; ++s) add_products(sums[s][j], weights[s], i, b);
       }
     }
     if (is_code(kType) && has_x_zero()) {
       const uint32_t zero = __byte_perm(x_zero_, 0, 0);
 #pragma unroll
-      for (int i = 0; i < kSlabs * kSteps; ++i)
-        mma_sync<kType>(excess_[i % kSlabs], weights[i % kSlabs].a[i / kSlabs], zero, zero);
+      for (int i = 0; i < kSlabs * kSteps / 2; ++i)
+        add_products(excess_[i % kSlabs], weights[i % kSlabs], i / kSlabs * 2, {zero, zero, zero, zero});
+    }
+  }
+
+  // For the 64 bytes of each row that start at `index` times 32.
+  template <typename Weights>
+  static JQ_DEVICE void add_products(uint32_t* sums, const Weights& weights, int index, const uint32_t (&b)[4]) {
+    if constexpr (Weights::kSparse) {
+      sparse_mma_sync(sums, weights.a[index / 2], b);
+    } else {
+      mma_sync<kType>(sums, weights.a[index], b[0], b[1]);
+      mma_sync<kType>(sums, weights.a[index + 1], b[2], b[3]);
     }
   }
 

@@ -14,7 +14,8 @@ from jaxquant.kernels.cost import AnySchedule
 from jaxquant.kernels.depthwise import depthwise_schedules
 from jaxquant.kernels.grid import MAX_TAPS
 from jaxquant.kernels.schedule import Loader, Schedule, schedules
-from jaxquant.kernels.skinny import skinny_schedules
+from jaxquant.kernels.skinny import Skinny, skinny_schedules
+from jaxquant.kernels.table import TWO_FOUR_BITS
 from jaxquant.kernels.workload import Workload
 from jaxquant.native import Device
 from jaxquant.packing import STEP
@@ -71,10 +72,21 @@ def _with_aligned_copy(best: AnySchedule, device: Device) -> Choice | None:
     return Choice(f"{aligned.name}/padded", copy_bytes, (), aligned.words(), extra)
 
 
+def _on_tensor_cores(work: Workload, device: Device, arch: int) -> list[Schedule | Skinny]:
+    return [*schedules(work, device, arch), *skinny_schedules(work, device, arch)]
+
+
+def sparse_schedules(work: Workload, device: Device, arch: int) -> list[Schedule | Skinny]:
+    if not work.has_two_four:
+        return []
+    found = _on_tensor_cores(replace(work, bits=TWO_FOUR_BITS), device, arch)
+    return [schedule for schedule in found if schedule.kernel.is_sparse]
+
+
 def candidates(work: Workload, device: Device, arch: int) -> list[AnySchedule]:
     return [
-        *schedules(work, device, arch),
-        *skinny_schedules(work, device, arch),
+        *_on_tensor_cores(work, device, arch),
+        *sparse_schedules(work, device, arch),
         *depthwise_schedules(work, device),
     ]
 

@@ -27,6 +27,7 @@ class Constants(NamedTuple):
     resident_chunk: float = 164
     issue: float = 98  # of a chunk, in the slots that a multiprocessor's warps share
     dequantize_step: float = 29
+    sparse_share: float = 0.6  # of the time that dense products take
     flush_pixel: float = 1.87
     im2col_row: float = 0.292
     patch_stage: float = 266
@@ -126,6 +127,8 @@ def _core_cycles(s: Schedule, c: Constants) -> float:
     slowest = functools.partial(_slowest, c)
 
     products = s.steps * work.x_bytes * max(kernel.pixels / 2, 16) * (1 + (kernel.sum == "affine"))
+    if kernel.is_sparse:
+        products *= c.sparse_share
     arithmetic = (not work.is_integer) * s.steps * c.dequantize_step * work.x_bytes / 2
     if kernel.sum != "plain" and work.scale_group:
         arithmetic += kernel.pixels * c.flush_pixel

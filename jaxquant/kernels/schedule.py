@@ -227,7 +227,7 @@ def _depths(work: Workload, kernel: Kernel, grid: Grid, merged: int) -> list[int
         steps = min(steps, 128 // (STEP * work.x_bytes))
     if work.is_integer and work.scale_group:  # each stage is scaled as a whole
         steps = math.gcd(steps, work.scale_group // STEP)
-    return [count for count in (steps, steps // 2, steps // 4) if count]
+    return [count for count in (steps, steps // 2, steps // 4) if count > kernel.is_sparse]
 
 
 def _loader(work: Workload, kernel: Kernel, grid: Grid, merged: int, steps: int) -> Loader:
