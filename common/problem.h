@@ -40,6 +40,7 @@ struct Problem {
   const int32_t* w_zero;
   const float* w_offset;
   const float* w_unit;
+  const uint8_t* w_two_four;  // the same codes as `jaxquant/two_four.py` packs them, or null
 
   Epilogue epilogue;
 

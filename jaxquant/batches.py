@@ -17,7 +17,11 @@ from jaxquant.problem import Contraction, Operands
 Evaluate = Callable[[Contraction, Operands[jax.Array]], jax.Array]
 
 # A kernel takes one of each of these for the whole batch.
-_SHARED_RANKS = {"packed": 4, "w_scale": 2, "w_zero": 2, "w_offset": 2, "w_unit": 1, "bias": 1}
+_SHARED_RANKS = {
+    **dict.fromkeys(("packed", "w_two_four"), 4),
+    **dict.fromkeys(("w_scale", "w_zero", "w_offset"), 2),
+    **dict.fromkeys(("w_unit", "bias"), 1),
+}
 
 
 def present(operands: Operands[Any]) -> dict[str, Any]:

@@ -60,6 +60,7 @@ def weight_leaves(op: str, w: QWeight) -> dict[str, Array]:
         "w_zero": w.signed_zero,
         "w_offset": w.offset,
         "w_unit": w.unit,
+        **w.skipping,
     }
 
 

@@ -84,3 +84,4 @@ class Operands(NamedTuple, Generic[T]):
     residual_zero: T | None = None
     out_scale: T | None = None  # present exactly when the output holds codes
     out_zero: T | None = None
+    w_two_four: T | None = None  # the codes of `packed` again; see `two_four.pack`

@@ -17,12 +17,15 @@ def register(
     flatten: Callable[[Any], tuple[tuple[Any, ...], tuple[Any, ...]]],
     unflatten: Callable[[Any, Any], Any],
 ) -> None:
-    """`unflatten` must check nothing: JAX also fills trees with axes, specs and placeholders."""
+    """`unflatten` must check nothing: JAX also fills trees with axes, specs and placeholders.
+
+    A node may leave out its last children.
+    """
     entries = [jax.tree_util.GetAttrKey(key) for key in keys]
 
     def flatten_with_keys(node: Any) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
         children, static = flatten(node)
-        return list(zip(entries, children, strict=True)), static
+        return list(zip(entries[: len(children)], children, strict=True)), static
 
     jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
     jax.export.register_pytree_node_serialization(

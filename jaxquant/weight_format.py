@@ -3,7 +3,9 @@
 import math
 from typing import Any, NamedTuple
 
-from jaxquant import arguments, packing
+from jaxquant import arguments, packing, two_four
+
+SPARSITIES = (None, "2:4", "blocks")
 
 _DEFAULT_LAYOUTS = {2: "IO", 3: "WIO", 4: "HWIO", 5: "DHWIO"}
 
@@ -16,6 +18,7 @@ class Format(NamedTuple):
     bits: int
     group_size: int | None
     unsigned: bool = False  # the caller's codes were; the packed ones never are
+    sparsity: str | None = None
 
     @property
     def in_channels(self) -> int:
@@ -49,6 +52,12 @@ class Format(NamedTuple):
         taps = math.prod(self.taps)
         return packing.packed_shape(taps, self.in_channels, self.out_channels, self.bits)
 
+    @property
+    def has_two_four(self) -> bool:
+        """Whether the weights also come in the form that the sparse tensor cores read."""
+        is_plain = self.bits == 8 and self.group_size is None
+        return self.sparsity == "2:4" and is_plain and not packing.is_compact(self.in_channels)
+
     def out_pieces(self) -> int:
         """Into how many equal parts, at most, the packed output channels can be cut."""
         slabs, rest = divmod(self.out_channels, packing.SLAB)
@@ -56,7 +65,8 @@ class Format(NamedTuple):
 
     def in_pieces(self) -> int:
         """Likewise for the input channels, which are cut between steps and scale groups."""
-        pieces, rest = divmod(self.in_channels, math.lcm(packing.STEP, self.group_size or 1))
+        step = two_four.DEPTH if self.has_two_four else packing.STEP
+        pieces, rest = divmod(self.in_channels, math.lcm(step, self.group_size or 1))
         return 1 if rest else max(pieces, 1)
 
     def resized(self, in_channels: int, out_channels: int) -> "Format":
@@ -81,10 +91,30 @@ def check_layout(op: str, shape: tuple[int, ...], layout: str | None) -> str:
     return layout
 
 
-def make_format(op: str, shape: tuple[int, ...], layout: Any, bits: Any, group_size: Any) -> Format:
+def check_sparsity(op: str, sparsity: Any, symmetric: bool = True) -> None:
+    if not isinstance(sparsity, str | None) or sparsity not in SPARSITIES:
+        raise ValueError(
+            f"jaxquant.{op}: sparsity must be None, '2:4' or 'blocks', got {sparsity!r}."
+        )
+    if sparsity and not symmetric:
+        raise ValueError(
+            f"jaxquant.{op}: sparsity={sparsity!r} needs symmetric weights, with no zero point or "
+            "offset, so that a pruned weight is code 0."
+        )
+
+
+def make_format(
+    op: str, shape: tuple[int, ...], layout: Any, bits: Any, group_size: Any, sparsity: Any = None
+) -> Format:
+    check_sparsity(op, sparsity)
     if (bits := arguments.as_int(op, "bits", bits)) not in (4, 8):
         raise ValueError(f"jaxquant.{op}: bits must be 8 or 4, got {bits}.")
-    form = Format(tuple(shape), check_layout(op, shape, layout), bits, None)
+    form = Format(tuple(shape), check_layout(op, shape, layout), bits, None, sparsity=sparsity)
+    if sparsity == "2:4" and form.in_channels % 4:
+        raise ValueError(
+            f"jaxquant.{op}: sparsity='2:4' needs a multiple of 4 input channels, but weights of "
+            f"shape {form.shape} in layout {form.layout} have {form.in_channels}."
+        )
     if 0 in form.taps:
         raise ValueError(f"jaxquant.{op}: each spatial axis needs a tap, got shape {shape}.")
     if group_size is None:

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant import arguments
+from jaxquant import arguments, pruning
 from jaxquant.arguments import Array
 from jaxquant.epilogue import divide, requantize
-from jaxquant.weight_format import Format, check_layout, make_format
+from jaxquant.weight_format import Format, check_layout, check_sparsity, make_format
 from jaxquant.weights import QWeight, build_sharded, pack_weights
 
 _SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
@@ -23,6 +23,7 @@ def quantize_weights(
     layout: str | None = None,
     group_size: int | None = None,
     symmetric: bool = True,
+    sparsity: str | None = None,
 ) -> QWeight:
     """Quantizes float weights to 8 or 4 bits and packs them for the kernels.
 
@@ -32,10 +33,13 @@ def quantize_weights(
       layout: names the axes as `lax` does; by default "IO", "WIO", "HWIO" or "DHWIO".
       group_size: the input channels under one scale; by default all of them.
       symmetric: scales by the largest magnitude; otherwise spans the range, with an offset.
+      sparsity: "2:4" keeps the two largest of every four input channels. "blocks" prunes nothing,
+        and lets the CPU skip blocks of one or four output channels that are all 0.
     """
     op = "quantize_weights"
     w = arguments.as_float(op, "w", w, " For integer codes, use QWeight.from_codes.")
-    form = make_format(op, w.shape, layout, bits, group_size)
+    check_sparsity(op, sparsity, bool(symmetric))
+    form = make_format(op, w.shape, layout, bits, group_size, sparsity)
     weights = _quantize(w, form, bool(symmetric) or w.size == 0)
     scale = arguments.concrete(weights.scale)
     if scale is not None and not np.isfinite(scale).all():
@@ -62,6 +66,8 @@ def _round_to_nearest(w: Array, form: Format, symmetric: bool) -> QWeight:
     taps, channels, out = math.prod(form.taps), form.in_channels, form.out_channels
     groups, size = form.scale_groups, form.group_size or channels
     values = w.transpose(form.order).reshape(taps, channels, out)
+    if form.sparsity == "2:4":
+        values = jnp.where(pruning.two_largest(jnp.abs(values)), values, 0)
     if groups * size > channels:  # repeats leave the short last group's range as it is
         values = jnp.pad(values, ((0, 0), (0, groups * size - channels), (0, 0)), mode="edge")
     values = values.reshape(taps, groups, size, out)

@@ -1,7 +1,7 @@
 """Quantized weights in the form that the kernels read."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -9,9 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from jaxquant import arguments, meshes, packing, pytrees
+from jaxquant import arguments, meshes, packing, pruning, pytrees, two_four
 from jaxquant.arguments import Array
-from jaxquant.weight_format import Format, make_format
+from jaxquant.weight_format import Format, check_sparsity, make_format
+
+# Like that of the packed codes, it changes with the layout of any form in `QWeight.skipping`.
+_SKIPPING_KEY = "skipping_v1"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -28,6 +31,8 @@ class QWeight:
     offset: Array | None  # float32, like scale
     unit: Array | None  # see `packing.weight_unit`
     whole: Format
+    # The same codes for the kernels that skip zeros, by their names in `Operands`.
+    skipping: dict[str, Array] = field(default_factory=dict)
 
     @staticmethod
     def from_codes(
@@ -39,14 +44,16 @@ class QWeight:
         offset: Any = None,
         layout: str | None = None,
         group_size: int | None = None,
+        sparsity: str | None = None,
     ) -> "QWeight":
         """Weights quantized elsewhere: `scale * (codes - zero_point) + offset`.
 
         The codes are signed or unsigned. The other three are scalars, `[out]` or `[groups, out]`.
+        `sparsity` is as in `quantize_weights`, but nothing is pruned: the codes have the pattern.
         """
         op = "QWeight.from_codes"
         codes = arguments.as_array(op, "codes", codes)
-        form = make_format(op, codes.shape, layout, bits, group_size)
+        form = make_format(op, codes.shape, layout, bits, group_size, sparsity)
         zero = arguments.as_array(op, "zero_point", 0 if zero_point is None else zero_point)
         form = form._replace(unsigned=_are_unsigned(op, codes, zero, form.bits))
         if not isinstance(codes, jax.core.Tracer):
@@ -57,6 +64,8 @@ class QWeight:
         has_offset = offset is not None and not arguments.known_to_be(offset, 0)
         offset = arguments.as_float32(op, "offset", 0.0 if offset is None else offset)
         offset = _per_group(op, "offset", offset, form)
+        check_sparsity(op, sparsity, not (has_zero or has_offset))
+        check_pattern(op, codes, form)
         return assemble(
             codes,
             _per_group(op, "scale", scale, form),
@@ -116,6 +125,10 @@ class QWeight:
         return self.whole.group_size
 
     @property
+    def sparsity(self) -> str | None:
+        return self.whole.sparsity
+
+    @property
     def nbytes(self) -> int:
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
 
@@ -153,7 +166,8 @@ class QWeight:
     def __repr__(self) -> str:
         return (
             f"QWeight(shape={self.stack_shape + self.whole.shape}, layout={self.layout!r}, "
-            f"bits={self.bits}, group_size={self.group_size})"
+            f"bits={self.bits}, group_size={self.group_size}"
+            + (f", sparsity={self.sparsity!r})" if self.sparsity else ")")
         )
 
 
@@ -209,14 +223,40 @@ def _unpacked(w: QWeight, as_values: bool) -> jax.Array:
     )
 
 
+def _flatten(w: QWeight) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """The tree of dense weights has no trace of sparsity: saved exports and checkpoints hold it."""
+    leaves = w.packed, w.scale, w.signed_zero, w.offset, w.unit
+    return ((*leaves, w.skipping), w.whole) if w.sparsity else (leaves, w.whole[:5])
+
+
+def _unflatten(static: Any, leaves: Any) -> QWeight:
+    packed, scale, zero, offset, unit, *skipping = leaves
+    return QWeight(packed, scale, zero, offset, unit, Format(*static), *skipping)
+
+
 pytrees.register(
     QWeight,
     # A raw checkpoint from a release with another layout then fails to load.
-    (f"packed_{packing.LAYOUT_TAG}", "scale", "signed_zero", "offset", "unit"),
-    lambda w: ((w.packed, w.scale, w.signed_zero, w.offset, w.unit), w.whole),
-    lambda static, leaves: QWeight(*(*leaves, Format(*static))),
+    (f"packed_{packing.LAYOUT_TAG}", "scale", "signed_zero", "offset", "unit", _SKIPPING_KEY),
+    _flatten,
+    _unflatten,
 )
 setattr(QWeight, f"packed_{packing.LAYOUT_TAG}", property(lambda w: w.packed))
+setattr(QWeight, _SKIPPING_KEY, property(lambda w: w.skipping))
+
+
+def check_pattern(op: str, codes: Array, form: Format) -> None:
+    known = arguments.concrete(codes) if form.sparsity == "2:4" else None
+    if known is None:
+        return
+    crowded = np.argwhere(pruning.crowded_quads(known.transpose(form.order) != form.shift))
+    if len(crowded):
+        *_, quad, channel = crowded[0]
+        raise ValueError(
+            f"jaxquant.{op}: with sparsity='2:4', two of every four input channels must be 0, but "
+            f"output channel {channel} has fewer in input channels {4 * quad} to {4 * quad + 3}. "
+            "jq.quantize_weights prunes float weights."
+        )
 
 
 def _are_unsigned(op: str, codes: Array, zero: Array, bits: int) -> bool:
@@ -263,7 +303,8 @@ def build_sharded(build: Callable[..., QWeight], form: Format, w: Array, *tables
 def _partition_specs(form: Format, stack: tuple[Any, ...], inputs: Any, outputs: Any) -> QWeight:
     table = PartitionSpec(*stack, inputs if form.group_size else None, outputs)
     packed = PartitionSpec(*stack, outputs, None, inputs, None)
-    return QWeight(packed, table, table, table, PartitionSpec(*stack, outputs), form)
+    skipping = {"w_two_four": packed} if form.has_two_four else {}
+    return QWeight(packed, table, table, table, PartitionSpec(*stack, outputs), form, skipping)
 
 
 @jax.jit(static_argnames="form")
@@ -276,6 +317,9 @@ def assemble(codes: Array, *tables: Array | None, form: Format) -> QWeight:
         for given in (codes,) if zero is None else (codes, zero):
             signed = given.astype(jnp.int32) - form.shift
             scale = jnp.where(((signed >= -half) & (signed < half)).all(), scale, jnp.nan)
+        if form.sparsity == "2:4":
+            crowded = pruning.crowded_quads(codes.transpose(form.order) != form.shift)
+            scale = jnp.where(crowded.any(), jnp.nan, scale)
         return pack_weights(codes, scale, zero, offset, form)
 
     return build_sharded(build, form, codes, *tables)
@@ -286,7 +330,9 @@ def pack_weights(
 ) -> QWeight:
     table = (form.scale_groups, form.out_channels)
     signed = (codes.astype(jnp.int32) - form.shift).astype(jnp.int8)
-    packed = packing.pack(jnp.moveaxis(signed.transpose(form.order), -1, 0), form.bits)
+    signed = jnp.moveaxis(signed.transpose(form.order), -1, 0)
+    packed = packing.pack(signed, form.bits)
+    skipping = {"w_two_four": two_four.pack(signed)} if form.has_two_four else {}
     scale = jnp.broadcast_to(scale, table)
     zero = None if zero is None else jnp.broadcast_to(zero - form.shift, table)
     offset = None if offset is None else jnp.broadcast_to(offset, table)
@@ -296,4 +342,4 @@ def pack_weights(
         if is_plain
         else packing.weight_unit(*jax.lax.stop_gradient((scale, offset)), form.bits)
     )
-    return QWeight(packed, scale, zero, offset, unit, form)
+    return QWeight(packed, scale, zero, offset, unit, form, skipping)

@@ -35,6 +35,7 @@ class Workload:
     has_residual: bool
     has_plain_epilogue: bool  # no residual, nothing by sample, and an output of x's kind
     full_precision: bool
+    has_two_four: bool = False
 
     @classmethod
     def of(cls, problem: Contraction, operands: Operands[Any]) -> Self:
@@ -70,6 +71,7 @@ class Workload:
             has_residual=operands.residual is not None,
             has_plain_epilogue=keeps_kind and operands.residual is None and not by_sample,
             full_precision=problem.full_precision and operands.x.dtype == np.float32,
+            has_two_four=operands.w_two_four is not None,
         )
 
     @property

@@ -23,7 +23,7 @@ from jaxquant.weight_format import Format
 
 Names = tuple[str, ...]
 
-SUM_OPERANDS = ("x", "packed", "w_scale", "w_zero", "w_offset", "w_unit", "x_scale", "x_zero")
+SUM_OPERANDS = tuple(name for name in Operands._fields if name.startswith(("x", "packed", "w_")))
 
 
 def contract(problem: Contraction, operands: Operands[jax.Array], **params: Any) -> jax.Array:
@@ -59,7 +59,8 @@ def _factors(*avals: Any, problem: Contraction, names: Names) -> sharding.Factor
     operands = named(names, avals)
     batch = [f"batch{i}" for i in range(len(batch_shape(problem, operands)))]
     channels = (operands.x.shape[-1] // problem.groups, operands.w_scale.shape[-1])
-    form = Format(channels, "IO", problem.bits, problem.group_size)
+    sparsity = None if operands.w_two_four is None else "2:4"
+    form = Format(channels, "IO", problem.bits, problem.group_size, sparsity=sparsity)
     pieces = {"out": form.out_pieces(), "depth": form.in_pieces()}
     inputs, depth = "depth", "depth"
     if problem.groups > 1:  # whole groups go to a device, with their input channels
@@ -67,7 +68,7 @@ def _factors(*avals: Any, problem: Contraction, names: Names) -> sharding.Factor
     pixels = (None,) * len(problem.axes)
     cores: dict[str, sharding.Dims] = {
         "x": (*pixels, inputs),
-        "packed": ("out", None, depth, None),
+        **dict.fromkeys(("packed", "w_two_four"), ("out", None, depth, None)),
         **dict.fromkeys(("w_scale", "w_zero", "w_offset"), (depth, "out")),
         **dict.fromkeys(("x_scale", "x_zero"), (inputs,)),
         "residual": (*pixels, "out"),
