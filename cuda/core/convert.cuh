@@ -13,7 +13,11 @@ class Converter {
   static constexpr int kPixels = Kernel::kPixels, kSums = kPixels / 2;
   static constexpr DType kType = Kernel::kType;
   // The passes take the sums a part at a time, which keeps their code short.
-  static constexpr int kPart = kSums <= 32 ? kSums : kSums % 16 == 0 ? kSums / 4 : kSums / 2;
+  // Sparse kernels have registers only for small parts.
+  static constexpr int kPart = kSums <= 32                     ? kSums
+                               : Kernel::kBits == kTwoFourBits ? std::gcd(kSums, 16)
+                               : kSums % 16 == 0               ? kSums / 4
+                                                               : kSums / 2;
   using C = const ChannelConstants&;
 
  public:

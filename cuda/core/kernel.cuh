@@ -116,7 +116,13 @@ JQ_DEVICE void contract(const Launch& launch) {
     }
   } else {
     if constexpr (ptx::kHopper) ptx::claim_registers<kConsumerRegisters>();
-    consume<Kernel>(block, warp + Kernel::kConsumers * 4);
+    if constexpr (Kernel::kBits == kTwoFourBits) {
+      // Found again: values that both roles hold need low registers, of which these have too few.
+      const int turn = __shfl_sync(kAllLanes, is_second && !plan.cooperative(), 0);
+      consume<Kernel>(Block(plan, base, turn), warp + Kernel::kConsumers * 4);
+    } else {
+      consume<Kernel>(block, warp + Kernel::kConsumers * 4);
+    }
   }
 }
 
