@@ -201,8 +201,8 @@ class PlanBuilder {
     const bool may_be_stale = s_.loader == Loader::kTma && !plan_.watches_nan;
     plan_.box_rows = may_be_stale ? least(s_.rows, plan_.positions) : s_.rows;
     plan_.route = Route::kPasses;
-    if (e.activation.kind != ActivationKind::kClamp || x_by_sample) return;
-    if (is_code(e.out_type)) plan_.route = Route::kClampedCodes;
+    if (e.activation.kind != ActivationKind::kClamp || (x_by_sample && e.residual)) return;
+    if (is_code(e.out_type) && !x_by_sample) plan_.route = Route::kClampedCodes;
     if (e.out_type == (p_.x_type == DType::kF16 ? DType::kF16 : DType::kBF16))
       plan_.route = Route::kClampedHalves;
   }

@@ -37,6 +37,9 @@ class Converter {
     }
     if constexpr (kType != DType::kF32) {
       if (plan_.route == Route::kClampedHalves) {
+        if constexpr (is_code(kType)) {
+          if (has_sample_scales()) return to_halves<false, true>(sums);
+        }
         return e_.residual ? to_halves<true>(sums) : to_halves<false>(sums);
       }
     }
@@ -57,6 +60,10 @@ class Converter {
   template <typename Test>
   JQ_DEVICE bool either(Test test) const {
     return __any_sync(kAllLanes, test(c_[0]) || test(c_[1]));
+  }
+
+  JQ_DEVICE bool has_sample_scales() const {
+    return is_code(kType) && plan_.problem.x_encoding.scales.sample_stride;
   }
 
   JQ_DEVICE float scaled(uint32_t sum, int odd) const {
@@ -127,17 +134,26 @@ class Converter {
   static JQ_DEVICE float2 unpack(float2 pair) { return pair; }
 
   // Rounding keeps the order of values, so the clamp can work on packed pairs.
-  template <bool kResidual>
+  template <bool kResidual, bool kBySample = false>
   JQ_DEVICE void to_halves(const uint32_t (&sums)[kSums]) const {
     using Pair = std::conditional_t<kType == DType::kF16, __half2, __nv_bfloat162>;
     Pair lo, hi;
     pack(lo, c_[0].lo, c_[1].lo);
     pack(hi, c_[0].hi, c_[1].hi);
+    int pairs = 0;
+    float2 x_scales;  // of two neighbouring columns
+    const auto real = [&](uint32_t sum, int odd) {
+      if (!kBySample) return scaled(sum, odd);
+      const float x_scale = pairs % 2 ? x_scales.y : x_scales.x;
+      return fmaf(sum_as_float<Kernel>(sum) * c_[odd].multiplier, x_scale, c_[odd].addend);
+    };
     staging_.template for_each_pair<uint32_t>(sums, 0, [&](uint32_t& slot, uint32_t a, uint32_t b) {
+      if (kBySample && pairs % 2 == 0) x_scales = tables_.x_scales(staging_.own_column(2 * pairs));
       const float2 residual = kResidual ? unpack(bit_cast<Pair>(slot)) : float2{-0.f, -0.f};
       Pair pair;
-      pack(pair, scaled(a, 0) + residual.x, scaled(b, 1) + residual.y);
+      pack(pair, real(a, 0) + residual.x, real(b, 1) + residual.y);
       slot = bit_cast<uint32_t>(__hmin2_nan(__hmax2_nan(pair, lo), hi));
+      ++pairs;
     });
   }
 
@@ -170,7 +186,7 @@ class Converter {
 #pragma unroll
       for (int i = 0; i < kPart; ++i) v[i] = update(v[i], c_[i / 2 % 2], i);
     };
-    const bool by_sample = is_code(kType) && plan_.problem.x_encoding.scales.sample_stride;
+    const bool by_sample = has_sample_scales();
     pass([&](float x, C k, int i) {
       return fmaf(x, by_sample ? tables_.x_scale(part * 2 * kPart + staging_.own_column(i)) : 1,
                   k.addend);

@@ -65,6 +65,11 @@ JQ_DEVICE void consume(const Block& block, int warp) {
     const bool follows_other = alternates && index >= block.tile_stride();
     x_ring.skip(follows_other ? walk.stages : 0);
     w_ring.skip(follows_other ? walk.chunks : 0);
+    if constexpr (Kernel::kBits == kTwoFourBits) {
+      // Or ptxas keeps the last tile's sums, as an operand of the first product, and spills.
+#pragma unroll
+      for (uint32_t& sum : sums) sum = 0;
+    }
     Mainloop<Kernel> mainloop(block, tables, tile, walk, alternates ? warp & 3 : warp, x_ring,
                               w_ring, sums);
     epilogue.prepare(tile);

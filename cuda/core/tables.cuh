@@ -21,6 +21,7 @@ class Tables {
   }
   JQ_DEVICE int& pixel(int column) const { return entry<int>(0, column); }  // -1: not stored
   JQ_DEVICE float& x_scale(int column) const { return entry<float>(1, column); }
+  JQ_DEVICE float2 x_scales(int even_column) const { return entry<float2>(1, even_column); }
   JQ_DEVICE int& x_zero(int column) const { return entry<int>(2, column); }
 
   template <int kPixels>
