@@ -22,15 +22,34 @@ def random_codes(rng, shape, dtype=np.int8, bits=8):
     return rng.integers(lo, lo + 2**bits, shape).astype(dtype)
 
 
-def random_weights(rng, shape, bits=8, group_size=None, zero=False, offset=False, dtype=np.int8):
+def two_of_four(rng, codes):
+    """Clears two of every four input channels, and some more."""
+    *taps, channels, out = codes.shape
+    ranks = rng.random((*taps, -(-channels // 4), 4, out)).argsort(axis=-2)
+    kept = ranks.reshape(*taps, -1, out)[..., :channels, :] < 2
+    return codes * (kept & (rng.random(codes.shape) < 0.8))
+
+
+def random_weights(
+    rng, shape, bits=8, group_size=None, zero=False, offset=False, dtype=np.int8, sparsity=None
+):
     """A QWeight `[*taps, in, out]` with values of about 1 / sqrt(depth), and those values."""
     codes = random_codes(rng, shape, dtype, bits)
+    codes = two_of_four(rng, codes) if sparsity == "2:4" else codes
     table = (-(-shape[-2] // group_size) if group_size else 1, shape[-1])
     unit = 1 / np.sqrt(max(np.prod(shape[:-1]), 1))
     scale = np.float32(rng.uniform(0.5, 2, table) * unit / 2 ** (bits - 1))
     zero = random_codes(rng, table, dtype, bits) if zero else 0
     offset = np.float32(rng.normal(size=table) * unit) if offset else 0.0
-    w = host_weights(codes, scale, bits=bits, group_size=group_size, zero_point=zero, offset=offset)
+    w = host_weights(
+        codes,
+        scale,
+        bits=bits,
+        group_size=group_size,
+        zero_point=zero,
+        offset=offset,
+        sparsity=sparsity,
+    )
     return w, oracle.weights(codes, scale, zero, offset, group_size)
 
 
