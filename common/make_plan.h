@@ -42,7 +42,8 @@ class PlanBuilder {
   }
 
   void check_settings() const {
-    require(s_.steps >= least_steps(kernel_.bits) && s_.steps <= kernel_.max_steps && !(s_.steps & (s_.steps - 1)),
+    require(s_.steps >= least_steps(kernel_.bits) && s_.steps <= kernel_.max_steps &&
+                !(s_.steps & (s_.steps - 1)),
             "a stage of ", s_.steps, " steps does not suit the kernel");
     require(s_.x_stages >= 2 && s_.w_stages >= 1 && s_.rows >= kernel_.pixels && s_.rows % 8 == 0 &&
                 s_.rows <= 3072 && s_.band >= 1 && s_.max_blocks >= 1,
@@ -51,6 +52,8 @@ class PlanBuilder {
         s_.split == 1 || ((s_.split == 2 || s_.split == 4 || s_.split == 8) && kernel_.arch >= 90 &&
                           kernel_.sum != Sum::kAffine && plan_.streamed() && plan_.cooperative()),
         "this schedule cannot split the sum ", s_.split, " ways");
+    require(s_.scouts == 0 || (s_.scouts == s_.split && kernel_.arch >= 90),
+            "scouts are one cluster, on Hopper");
     require(s_.stack >= 1 && s_.stack <= Plan::kMaxStack, "too many phases are stacked");
     require(plan_.cooperative() || kernel_.consumers == 2, "it takes two warpgroups to alternate");
     require(plan_.streamed() || s_.band == 1, "resident weights take bands of one tile");

@@ -17,7 +17,8 @@ Problem with_sparse_weights(Problem p) {
   require(p.w_two_four && !p.w_unit, "a sparse kernel needs symmetric weights in the 2:4 form");
   constexpr int kDepth = least_steps(kTwoFourBits) * kStep;
   const int pitch = ceil_div(p.group_in, kDepth) * kDepth;
-  p.weights = {p.w_two_four, int64_t{p.taps()} * (pitch / kStep) * step_bytes(kTwoFourBits), kTwoFourBits, pitch};
+  p.weights = {p.w_two_four, int64_t{p.taps()} * (pitch / kStep) * step_bytes(kTwoFourBits),
+               kTwoFourBits, pitch};
   return p;
 }
 

@@ -100,7 +100,7 @@ def test_random_geometry(data):
         (3, 3, "cannot split the sum 3 ways"),
         (7, 8, "out of range"),
         (10, 1024, "bytes of shared memory"),
-        (20, 2, "does not cover the output"),
+        (21, 2, "does not cover the output"),
         (-2, 9, "tap 8 is out of range"),
     ],
 )

@@ -44,8 +44,9 @@ class Converter {
       }
     }
     if (is_code(kType) && e_.out_type == DType::kS32) {
-      staging_.template for_each_pair<int2>(
-          sums, 0, [](int2& pair, uint32_t a, uint32_t b) { pair = {exact_sum<Kernel>(a), exact_sum<Kernel>(b)}; });
+      staging_.template for_each_pair<int2>(sums, 0, [](int2& pair, uint32_t a, uint32_t b) {
+        pair = {exact_sum<Kernel>(a), exact_sum<Kernel>(b)};
+      });
       return;
     }
 #pragma unroll 1
@@ -141,7 +142,7 @@ class Converter {
     pack(lo, c_[0].lo, c_[1].lo);
     pack(hi, c_[0].hi, c_[1].hi);
     int pairs = 0;
-    float2 x_scales;  // of two neighbouring columns
+    float2 x_scales = {};  // of two neighbouring columns
     const auto real = [&](uint32_t sum, int odd) {
       if (!kBySample) return scaled(sum, odd);
       const float x_scale = pairs % 2 ? x_scales.y : x_scales.x;

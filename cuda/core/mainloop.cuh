@@ -39,6 +39,7 @@ class Mainloop {
         result_(result),
         walk_(walk) {
     const Problem& p = plan_.problem;
+    if (block.is_scout()) walk_.chunks = least(walk_.chunks, kScoutChunks);
     const uint32_t lane = ptx::opaque(block.lane), pair = slab * kSlab + lane / 4 * 2;
     codes_offset_ = slab * plan_.shared.slab_bytes + fragment_offset<kType, kBits>(lane);
     scales_offset_ = plan_.width / kSlab * plan_.shared.slab_bytes + pair * 4;
@@ -263,7 +264,8 @@ class Mainloop {
     has_begun_ = true;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      multiply<Kernel, kRowBytes>(block_, sums, fragments[i], rows, i * least_steps(kBits), continues || i > 0);
+      multiply<Kernel, kRowBytes>(block_, sums, fragments[i], rows, i * least_steps(kBits),
+                                  continues || i > 0);
       if constexpr (kSum == Sum::kAffine) {
         multiply<Kernel, kRowBytes>(block_, x_sums_, ones_, rows, i, continues || i > 0);
       }

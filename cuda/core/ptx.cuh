@@ -104,6 +104,10 @@ JQ_DEVICE void barrier_arrive(uint32_t barrier, bool wanted = true) {
       : "memory");
 }
 
+JQ_DEVICE void barrier_arrive_times(uint32_t barrier, int count) {
+  asm volatile("mbarrier.arrive.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(count) : "memory");
+}
+
 // Arrives, and holds the phase open for `bytes` of bulk copies.
 JQ_DEVICE void barrier_expect(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)

@@ -89,8 +89,8 @@ class ChunkLoader {
 #pragma unroll
       for (int byte = 0; byte < kSlabBytes; byte += 512) {
         if (byte + 512 > kSlabBytes && byte + seat_.lane * 16 >= kSlabBytes) continue;
-        ptx::copy_async_or_clear(static_cast<int>(first) + byte < w_left_, w_to_ + skip + s * kSlabBytes + byte,
-                                 slabs_[s] + first + byte);
+        ptx::copy_async_or_clear(static_cast<int>(first) + byte < w_left_,
+                                 w_to_ + skip + s * kSlabBytes + byte, slabs_[s] + first + byte);
       }
     }
     if (kForm != Form::kCodes) load_scales(k, scale_to_ + skip);

@@ -107,13 +107,15 @@ class Worker {
       const uint32_t zero = __byte_perm(x_zero_, 0, 0);
 #pragma unroll
       for (int i = 0; i < kSlabs * kSteps / 2; ++i)
-        add_products(excess_[i % kSlabs], weights[i % kSlabs], i / kSlabs * 2, {zero, zero, zero, zero});
+        add_products(excess_[i % kSlabs], weights[i % kSlabs], i / kSlabs * 2,
+                     {zero, zero, zero, zero});
     }
   }
 
   // For the 64 bytes of each row that start at `index` times 32.
   template <typename Weights>
-  static JQ_DEVICE void add_products(uint32_t* sums, const Weights& weights, int index, const uint32_t (&b)[4]) {
+  static JQ_DEVICE void add_products(uint32_t* sums, const Weights& weights, int index,
+                                     const uint32_t (&b)[4]) {
     if constexpr (Weights::kSparse) {
       sparse_mma_sync(sums, weights.a[index / 2], b);
     } else {

@@ -18,6 +18,7 @@ class Constants(NamedTuple):
     """In cycles, unless the name gives another unit."""
 
     launch: float = 2950
+    unscouted: float = 300
     block: float = 9.24
     first_bytes_per_cycle: float = 8320  # while all blocks fill their rings
     memory_bytes_per_cycle: float = 2510
@@ -85,9 +86,7 @@ def _load(s: Schedule, c: Constants) -> Load:
     grid, tiles = s.grid, s.tile_rows * s.tile_columns
     streamed = s.weights == Weights.STREAMED
     usable = s.multiprocessors * (c.cluster_room if s.split > 2 else 1)
-    blocks = tiles * s.split
-    if not streamed:
-        blocks = min(s.tile_rows, max(s.max_blocks // s.tile_columns, 1)) * s.tile_columns
+    blocks = tiles * s.split if streamed else s.blocks(s.max_blocks)
     together = min(s.occupancy, math.ceil(blocks / usable))
     rounds = math.ceil(tiles * s.split / min(blocks, usable * together))
     # The longest phase sets the pace, unless each block gets its share of all.
@@ -173,6 +172,7 @@ def _core_cycles(s: Schedule, c: Constants) -> float:
         min(stages, s.x_stages) * s.x_stage_bytes + min(chunks, s.w_stages) * s.w_stage_bytes
     )
     start = c.launch + blocks * (c.block + first_bytes / c.first_bytes_per_cycle)
+    start += (not s.scouts) * c.unscouted
     return start + slowest(busy, work.memory_bytes / c.memory_bytes_per_cycle)
 
 
