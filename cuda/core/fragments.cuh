@@ -9,17 +9,9 @@
 
 namespace jq {
 
-// What is applied to the codes under float activations: nothing, one scale for the whole stage, or
-// a scale, zero point and offset for each step.
+// What is applied to the codes under float activations: nothing, a scale, or a scale, zero point
+// and offset.
 enum class Form { kCodes, kScaled, kAffine };
-
-// Calls `use` with the form that a layout needs, as a compile-time constant.
-template <typename Use>
-JQ_DEVICE void with_form(const ScaleLayout& layout, Use use) {
-  if (layout.rows == 0) return use(std::integral_constant<Form, Form::kCodes>{});
-  if (layout.is_one_row()) return use(std::integral_constant<Form, Form::kScaled>{});
-  use(std::integral_constant<Form, Form::kAffine>{});
-}
 
 // Units are powers of two.
 JQ_DEVICE float invert_unit(float unit) {
@@ -115,8 +107,8 @@ struct Fragments {
     }
   }
 
-  // Dequantized weights times `per_unit`.
-  template <Form kForm>
+  // Dequantized weights times `per_unit`. Without `kEachStep`, one row of scales serves all steps.
+  template <Form kForm, bool kEachStep = kForm == Form::kAffine>
   JQ_DEVICE void load_floats(const ScaleLayout& layout, uint32_t address, uint32_t scales,
                              const float (&per_unit)[2]) {
     uint32_t raw[ceil_div(kSteps * kBits, 8)][4];
@@ -129,7 +121,7 @@ struct Fragments {
     GroupScale pair[2];
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      if (kForm == Form::kAffine || (kForm == Form::kScaled && step == 0)) {
+      if (kForm != Form::kCodes && (kEachStep || step == 0)) {
         load_group<kForm>(pair, layout, scales + (step >> layout.step_shift) * layout.row_bytes);
       }
 #pragma unroll

@@ -106,7 +106,9 @@ class Mainloop {
       if (kSum == Sum::kAffine || has_x_zero()) return loop<kSteps, Form::kAffine>();
       return loop<kSteps, Form::kCodes>();
     } else {
-      with_form(plan_.scales, [&](auto form) JQ_INLINED { loop<kSteps, decltype(form)::value>(); });
+      if (plan_.scales.rows == 0) return loop<kSteps, Form::kCodes>();
+      if (plan_.scales.is_one_row()) return loop<kSteps, Form::kScaled>();
+      loop<kSteps, Form::kAffine>();
     }
   }
 

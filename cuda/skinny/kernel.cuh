@@ -25,13 +25,19 @@ JQ_DEVICE uint4 add_up(uint32_t first, int count, int stride) {
 
 template <typename Kernel, typename Meanwhile>
 JQ_DEVICE void work(const SkinnyPlan& plan, const Seat& seat, Meanwhile meanwhile) {
-  const auto run = [&](auto form) JQ_INLINED {
-    Worker<Kernel, decltype(form)::value>(plan, seat).run(meanwhile);
-  };
+  const ScaleLayout& layout = plan.scales;
   if constexpr (is_code(Kernel::kType)) {
-    run(std::integral_constant<Form, Kernel::kIntegerSums ? Form::kCodes : Form::kScaled>{});
+    Worker<Kernel, Kernel::kIntegerSums ? Form::kCodes : Form::kScaled>(plan, seat).run(meanwhile);
+  } else if (layout.rows == 0) {
+    Worker<Kernel, Form::kCodes>(plan, seat).run(meanwhile);
+  } else if (layout.is_one_row()) {
+    Worker<Kernel, Form::kScaled>(plan, seat).run(meanwhile);
+  } else if (layout.rows == 1) {
+    Worker<Kernel, Form::kAffine>(plan, seat).run(meanwhile);
+  } else if (!layout.zeros && !layout.offsets) {
+    Worker<Kernel, Form::kScaled, true>(plan, seat).run(meanwhile);
   } else {
-    with_form(plan.scales, run);
+    Worker<Kernel, Form::kAffine, true>(plan, seat).run(meanwhile);
   }
 }
 

@@ -41,7 +41,7 @@ struct Seat {
   }
 };
 
-template <typename Kernel, Form kForm>
+template <typename Kernel, Form kForm, bool kEachStep>
 class ChunkLoader {
   static constexpr int kBits = Kernel::kBits, kSlabs = Kernel::kSlabs;
   static constexpr int kSize = size_of(Kernel::kType);
@@ -111,7 +111,7 @@ class ChunkLoader {
     const ScaleLayout& layout = plan_.scales;
     if (kSlabs == 1 && seat_.lane >= kSlab) return;
 #pragma unroll 1
-    for (int row = 0; row < (kForm == Form::kAffine ? layout.rows : 1); ++row) {
+    for (int row = 0; row < (kEachStep ? layout.rows : 1); ++row) {
       const int k = first_k + (row * kStep << layout.step_shift);
       const uint32_t group = least(plan_.group_size.divide(k), p_.scale_groups - 1);
       copy_scale<kForm>(p_, layout, to + row * layout.row_bytes,

@@ -6,12 +6,13 @@
 
 namespace jq {
 
-template <typename Kernel, Form kForm>
+// With `kEachStep`, a chunk has several rows of scales.
+template <typename Kernel, Form kForm, bool kEachStep = false>
 class Worker {
   static constexpr DType kType = Kernel::kType;
   static constexpr int kBits = Kernel::kBits, kSlabs = Kernel::kSlabs,
                        kEights = Kernel::kPixels / 8;
-  using Loader = ChunkLoader<Kernel, kForm>;
+  using Loader = ChunkLoader<Kernel, kForm, kEachStep>;
   static constexpr int kSlabBytes = Loader::kSlabBytes, kRowBytes = Loader::kRowBytes;
   using Sums = uint32_t[kSlabs][kEights][4];
 
@@ -88,9 +89,9 @@ class Worker {
       } else {
         const float2 unit =
             kForm == Form::kCodes ? float2{} : ptx::load_floats(units_ + s * kSlab * 4);
-        weights[s].template load_floats<kForm>(layout, codes + s * kSlabBytes,
-                                               scales + s * kSlab * 4,
-                                               {invert_unit(unit.x), invert_unit(unit.y)});
+        weights[s].template load_floats<kForm, kEachStep>(
+            layout, codes + s * kSlabBytes, scales + s * kSlab * 4,
+            {invert_unit(unit.x), invert_unit(unit.y)});
       }
     }
 #pragma unroll
