@@ -26,6 +26,11 @@ enum Operand {
   kOutScale,
   kOutZero,
   kWTwoFour,
+  kWBlockTable,
+  kWBlocks,
+  kTileXGain,
+  kTileXZero,
+  kTileGain,
   kOperands
 };
 
@@ -56,6 +61,8 @@ class ContractionDecoder {
     Problem p{};
     decode_shapes(p, out);
     decode_weights(p);
+    if (buffers_[kWBlockTable]) decode_blocks(p);
+    if (buffers_[kTileGain]) decode_winograd(p);
     p.x = buffers_[kX]->untyped_data();
     p.x_type = activation_type(*buffers_[kX], "x");
     p.x_encoding = encoding(kXScale, p.x_type, p.batch, p.group_in == 1 ? p.in_channels : 1);
@@ -149,7 +156,8 @@ class ContractionDecoder {
     p.scale_groups = std::max<int64_t>(1, ceil_div<int64_t>(p.group_in, p.group_size));
     const int32_t pitch =
         is_compact(p.group_in) ? p.group_in : narrow(ceil_div<int64_t>(p.group_in, kStep) * kStep);
-    const int64_t slab = ceil_div<int64_t>(int64_t{p.taps()} * pitch, kStep) * step_bytes(bits);
+    const int64_t taps = buffers_[kTileGain] ? Winograd::kPositions : p.taps();
+    const int64_t slab = ceil_div<int64_t>(taps * pitch, kStep) * step_bytes(bits);
     const int64_t slabs = ceil_div<int64_t>(p.out_channels, kSlab);
     p.weights = {data<uint8_t>(kPacked, DType::kU8, slabs * slab), slab, bits, pitch};
     const int64_t entries = int64_t{p.scale_groups} * p.out_channels;
@@ -164,6 +172,26 @@ class ContractionDecoder {
     p.w_two_four = data<uint8_t>(kWTwoFour, DType::kU8, double_steps * kTwoFourBytes);
     require(!buffers_[kWTwoFour] || (bits == 8 && !buffers_[kWUnit] && !is_compact(p.group_in)),
             "2:4 weights have 8 bits, one plain scale for each channel and over 16 input channels");
+  }
+
+  void decode_blocks(Problem& p) const {
+    const auto shape = buffers_[kWBlockTable]->dimensions();
+    require(buffers_[kWBlocks] && shape.size() == 3 && (shape[2] == 2 || shape[2] == 5),
+            "an index of blocks has entries, and a table for one or four channels");
+    const int32_t height = narrow(shape[2] - 1);
+    const int32_t capacity = narrow(buffers_[kWBlocks]->element_count() / (2 + height));
+    const int64_t lists = ceil_div<int64_t>(p.out_channels, kSlab) * kSlab / height;
+    p.blocks = {data<int32_t>(kWBlockTable, DType::kS32, lists * (p.taps() + 1) * shape[2]),
+                data<uint8_t>(kWBlocks, DType::kU8, int64_t{capacity} * (2 + height)), height,
+                capacity};
+  }
+
+  void decode_winograd(Problem& p) const {
+    constexpr int64_t kPositions = Winograd::kPositions;
+    require(buffers_[kTileXGain] && buffers_[kTileXZero], "Winograd weights have three tables");
+    p.winograd = {data<float>(kTileXGain, DType::kF32, kPositions * p.in_channels),
+                  data<float>(kTileXZero, DType::kF32, kPositions * p.in_channels),
+                  data<float>(kTileGain, DType::kF32, kPositions * p.out_channels)};
   }
 
   void decode_epilogue(Problem& p, const ffi::AnyBuffer& out) const {

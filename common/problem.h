@@ -24,6 +24,20 @@ struct Axis {
   JQ_INLINE int weight_tap(int tap) const { return flip ? taps - 1 - tap : tap; }
 };
 
+// The blocks of the weights that are not 0; `jaxquant/blocks.py` describes the arrays.
+struct Blocks {
+  const int32_t* table;  // null if there is no such index
+  const uint8_t* entries;
+  int32_t height, capacity;
+};
+
+// The tables of `jaxquant.winograd`. With them, the weights have a tap for each position of a tile.
+struct Winograd {
+  static constexpr int kPositions = 16;
+  const float *x_gain, *x_zero;  // [kPositions, in_channels]
+  const float* gain;             // [kPositions, out_channels], or null for ordinary weights
+};
+
 struct Problem {
   Axis axes[kAxes];
   int64_t batch;
@@ -43,6 +57,10 @@ struct Problem {
   const uint8_t* w_two_four;  // the same codes as `jaxquant/two_four.py` packs them, or null
 
   Epilogue epilogue;
+
+  // Only the CPU reads these.
+  Blocks blocks;
+  Winograd winograd;
 
   JQ_INLINE int taps() const { return axes[0].taps * axes[1].taps * axes[2].taps; }
   JQ_INLINE int64_t in_pixels() const { return batch * axes[0].in * axes[1].in * axes[2].in; }

@@ -11,6 +11,12 @@ ffi::Future contract(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Result<
   return handle("jaxquant_contraction", pool, [&](int threads) {
     const Problem problem = ContractionDecoder(args, attributes).decode(*out);
     const KernelName kernel(attributes.kernel);
+    if (problem.winograd.gain) {
+      require(kernel.family == "winograd" && kernel.set->winograd, attributes.kernel,
+              " cannot take Winograd weights");
+      return kernel.set->winograd(problem, threads);
+    }
+    if (kernel.family == "blocks") return kernel.set->blocks(problem, threads);
     if (kernel.family == "depthwise") return kernel.set->depthwise(problem, threads);
     if (kernel.family == "narrow") return kernel.set->narrow(problem, threads);
     require(kernel.family == "gemm", "no kernel is named ", attributes.kernel);

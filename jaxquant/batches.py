@@ -20,7 +20,9 @@ Evaluate = Callable[[Contraction, Operands[jax.Array]], jax.Array]
 _SHARED_RANKS = {
     **dict.fromkeys(("packed", "w_two_four"), 4),
     **dict.fromkeys(("w_scale", "w_zero", "w_offset"), 2),
-    **dict.fromkeys(("w_unit", "bias"), 1),
+    **dict.fromkeys(("tile_x_gain", "tile_x_zero", "tile_gain"), 2),
+    **dict.fromkeys(("w_unit", "w_blocks", "bias"), 1),
+    "w_block_table": 3,
 }
 
 

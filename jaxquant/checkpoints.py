@@ -17,7 +17,7 @@ def _has_view(node: Any) -> bool:
 
 def _view(node: Any) -> Any:
     if isinstance(node, QModel):
-        manifest, tensors = encoding.encode("to_logical", node)
+        manifest, tensors, _ = encoding.encode("to_logical", node)
         # Checkpoint libraries make file names of keys, which paths are not fit for.
         numbered = {str(number): tensors[name] for number, name in enumerate(sorted(tensors))}
         return {"manifest": np.frombuffer(manifest.encode(), np.uint8), "tensors": numbered}

@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant import arguments
+from jaxquant import arguments, blocks, winograd
 from jaxquant.arguments import Array
 from jaxquant.epilogue import IDENTITY
 from jaxquant.problem import Contraction, Operands
 from jaxquant.values import QArray
 from jaxquant.weight_format import Format
 from jaxquant.weights import QWeight
+from jaxquant.winograd import WinogradWeight
 
 MAX_INTEGER_DEPTH = 65_536
 
@@ -29,7 +30,7 @@ def activation_operand(op: str, name: str, value: Any) -> Any:
 
 
 def is_weight(op: str, w: Any) -> None:
-    if not isinstance(w, QWeight):
+    if not isinstance(w, QWeight | WinogradWeight):
         found = f"a {w.dtype} array" if isinstance(w, jax.Array | np.ndarray) else type(w).__name__
         raise TypeError(
             f"jaxquant.{op}: w must be a QWeight, got {found}. "
@@ -37,7 +38,10 @@ def is_weight(op: str, w: Any) -> None:
         )
 
 
-def single_weight(op: str, w: QWeight) -> Format:
+def single_weight(op: str, w: QWeight | WinogradWeight) -> Format:
+    if isinstance(w, WinogradWeight):
+        form = single_weight(op, w.tiles)
+        return form._replace(shape=(3, 3, *form.shape[2:]))
     if w.stack_shape:
         raise ValueError(
             f"jaxquant.{op}: w is a stack of shape {w.stack_shape}. "
@@ -46,7 +50,9 @@ def single_weight(op: str, w: QWeight) -> Format:
     return w.format
 
 
-def weight_leaves(op: str, w: QWeight) -> dict[str, Array]:
+def weight_leaves(op: str, w: QWeight | WinogradWeight) -> dict[str, Array]:
+    if isinstance(w, WinogradWeight):
+        return weight_leaves(op, w.tiles) | {f"tile_{name}": t for name, t in w.tables.items()}
     floats = (leaf for leaf in (w.scale, w.offset, w.unit) if leaf is not None)
     if w.packed.dtype != np.uint8 or any(leaf.dtype != np.float32 for leaf in floats):
         found = ", ".join(str(leaf.dtype) for leaf in jax.tree.leaves(w))
@@ -54,13 +60,14 @@ def weight_leaves(op: str, w: QWeight) -> dict[str, Array]:
             f"jaxquant.{op}: a QWeight holds uint8 codes and float32 scales, got {found}. "
             "Leave QWeights out when casting a tree of parameters."
         )
+    unusable = () if w.format == w.whole else blocks.OPERANDS  # they index the whole
     return {
         "packed": w.packed,
         "w_scale": w.scale,
         "w_zero": w.signed_zero,
         "w_offset": w.offset,
         "w_unit": w.unit,
-        **w.skipping,
+        **{name: leaf for name, leaf in w.skipping.items() if name not in unusable},
     }
 
 
@@ -162,11 +169,11 @@ def residual_shape(op: str, shape: tuple[int, ...], result: tuple[int, ...]) -> 
 
 
 def constant_along_sum(
-    op: str, x: QArray, w: QWeight, tables: tuple[Array, Array | None] | None
+    op: str, x: QArray, form: Format, tables: tuple[Array, Array | None] | None
 ) -> tuple[Array, Array | None]:
     if tables is not None:
         per_channel = any(table.shape[-1] != 1 for table in tables if table is not None)
-        if not per_channel or w.format.in_channels == 1:
+        if not per_channel or form.in_channels == 1:
             return tables
     params = x.params
     raise ValueError(
@@ -187,6 +194,17 @@ def integer_depth(problem: Contraction, operands: Operands[Any]) -> int:
     """The number of terms under one weight scale."""
     channels = operands.x.shape[-1] // problem.groups
     return math.prod(problem.taps) * min(problem.group_size or channels, channels)
+
+
+def winograd_limits(op: str, problem: Contraction, operands: Operands[Any]) -> None:
+    found = winograd.obstacle(problem.axes, problem.groups, operands.x.shape[-1])
+    if operands.x_scale is None or problem.out_dtype == np.int32:
+        found = "Winograd takes a QArray, and has no int32 sums"
+    if found:
+        raise ValueError(
+            f"jaxquant.{op}: these weights are in Winograd's form, but {found}. "
+            "Quantize the layer without winograd=True."
+        )
 
 
 def integer_limits(op: str, problem: Contraction, operands: Operands[Any]) -> None:

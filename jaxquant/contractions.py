@@ -14,7 +14,9 @@ from jaxquant.batches import Evaluate
 from jaxquant.epilogue import parse_activation
 from jaxquant.problem import Axis, Contraction, Operands
 from jaxquant.values import Dynamic, QArray, QParams
+from jaxquant.weight_format import Format
 from jaxquant.weights import QWeight
+from jaxquant.winograd import WinogradWeight
 
 # The settings of jax.default_matmul_precision that ask for no more than TF32 gives.
 _REDUCED_PRECISIONS = (
@@ -155,8 +157,8 @@ class Contractions:
         return _run(self, options, out, x, w, bias, residual, None)
 
 
-def _spatial_axes(options: _Options, x_shape: tuple[int, ...], w: QWeight) -> tuple[Axis, ...]:
-    op, taps = options.op, w.format.taps
+def _spatial_axes(options: _Options, x_shape: tuple[int, ...], form: Format) -> tuple[Axis, ...]:
+    op, taps = options.op, form.taps
     window = options.strides, options.padding, options.dilation
     if op == "conv":
         return geometry.conv_axes(op, x_shape[1:-1], taps, *window)
@@ -172,11 +174,11 @@ def _per_sample(params: QParams, spatial: int) -> tuple[Array, Array | None] | N
     return params.scale.astype(jnp.float32), None if zero is None else zero.astype(jnp.int32)
 
 
-def _input_fields(op: str, x: Any, w: QWeight, spatial: int) -> dict[str, Array]:
+def _input_fields(op: str, x: Any, form: Format, spatial: int) -> dict[str, Array]:
     if not isinstance(x, QArray):
         return {"x": x}
     tables = _per_sample(x.aligned_params, spatial)
-    scale, zero = checks.constant_along_sum(op, x, w, tables)
+    scale, zero = checks.constant_along_sum(op, x, form, tables)
     return {"x": x.codes, "x_scale": scale, "x_zero": zero}
 
 
@@ -195,7 +197,7 @@ def _run(
     options: _Options,
     out: np.dtype | Dynamic | None,
     x: Any,
-    w: QWeight,
+    w: QWeight | WinogradWeight,
     bias: Array | None,
     residual: Any,
     out_params: QParams | None,
@@ -211,12 +213,12 @@ def _run(
     else:
         checks.conv_shapes(op, x.shape, form, groups, bool(options.channels_first))
         x = x.transpose(order) if order else x
-        axes = _spatial_axes(options, x.shape, w)
+        axes = _spatial_axes(options, x.shape, form)
     sizes = (axis.output_size(n) for axis, n in zip(axes, x.shape[1:], strict=False))
     shape = (*x.shape[: -1 - spatial], *sizes, form.out_channels)
     callers_shape = tuple(shape[i] for i in np.argsort(order)) if order else shape
 
-    fields = _input_fields(op, x, w, spatial)
+    fields = _input_fields(op, x, form, spatial)
     if bias is not None:
         fields["bias"] = checks.bias_vector(op, bias, callers_shape, 1 if order else len(shape) - 1)
     if residual is not None:
@@ -244,9 +246,12 @@ def _run(
         dtype,
         clip,
         full_precision=x.dtype == np.float32 and precision not in _REDUCED_PRECISIONS,
+        sparsity=form.sparsity,
     )
     weights = checks.weight_leaves(op, w)
     operands = Operands(**weights, **fields)
+    if isinstance(w, WinogradWeight):
+        checks.winograd_limits(op, problem, operands)
     checks.integer_limits(op, problem, operands)
     y = backend.contract(problem, operands)
     y = y.transpose(np.argsort(order)) if order else y

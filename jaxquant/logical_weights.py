@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxquant.weight_format import Format
-from jaxquant.weights import QWeight, assemble, over_stack
+from jaxquant.weights import QWeight, assemble, over_stack, with_index
 
 
 @jax.jit
@@ -39,8 +39,12 @@ def expected_arrays(form: Format, stack: tuple[int, ...]) -> dict[str, jax.Shape
     return {"codes": codes, "scale": table, "zero_point": zero, "offset": table}
 
 
-@jax.jit(static_argnums=1)
 def from_arrays(arrays: dict[str, Any], form: Format) -> QWeight:
+    return with_index(_assembled(arrays, form))
+
+
+@jax.jit(static_argnums=1)
+def _assembled(arrays: dict[str, Any], form: Format) -> QWeight:
     codes, stack = arrays["codes"], arrays["scale"].shape[:-2]
     if form.bits == 4:
         codes = codes if form.unsigned else jax.lax.bitcast_convert_type(codes, jnp.int8)

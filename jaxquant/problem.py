@@ -53,6 +53,7 @@ class Contraction:
     out_dtype: np.dtype  # a float type, int8 or uint8 codes, or int32 accumulators
     out_clip: tuple[int, int] | None = None  # the code range of an int8 or uint8 output
     full_precision: bool = False  # float32 activations may not be cut to TF32
+    sparsity: str | None = None  # as the weights were asked for, with or without a form that skips
 
     @property
     def taps(self) -> tuple[int, ...]:
@@ -85,3 +86,8 @@ class Operands(NamedTuple, Generic[T]):
     out_scale: T | None = None  # present exactly when the output holds codes
     out_zero: T | None = None
     w_two_four: T | None = None  # the codes of `packed` again; see `two_four.pack`
+    w_block_table: T | None = None  # those of them that are not 0; see `blocks`
+    w_blocks: T | None = None
+    tile_x_gain: T | None = None  # with these three, `packed` has 4x4 taps; see `winograd`
+    tile_x_zero: T | None = None
+    tile_gain: T | None = None

@@ -11,7 +11,7 @@ from jaxquant import arguments, pruning
 from jaxquant.arguments import Array
 from jaxquant.epilogue import divide, requantize
 from jaxquant.weight_format import Format, check_layout, check_sparsity, make_format
-from jaxquant.weights import QWeight, build_sharded, pack_weights
+from jaxquant.weights import QWeight, build_sharded, pack_weights, with_index
 
 _SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
 
@@ -47,7 +47,7 @@ def quantize_weights(
         raise ValueError(
             f"jaxquant.{op}: w must be finite in float32, but output channel {channel} is not."
         )
-    return weights
+    return with_index(weights)
 
 
 def _usable(scale: jax.Array, is_flat: jax.Array, magnitude: jax.Array, steps: int) -> jax.Array:

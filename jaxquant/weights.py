@@ -1,7 +1,7 @@
 """Quantized weights in the form that the kernels read."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from jaxquant import arguments, meshes, packing, pruning, pytrees, two_four
+from jaxquant import arguments, blocks, meshes, packing, pruning, pytrees, two_four
 from jaxquant.arguments import Array
 from jaxquant.weight_format import Format, check_sparsity, make_format
 
@@ -65,14 +65,15 @@ class QWeight:
         offset = arguments.as_float32(op, "offset", 0.0 if offset is None else offset)
         offset = _per_group(op, "offset", offset, form)
         check_sparsity(op, sparsity, not (has_zero or has_offset))
-        check_pattern(op, codes, form)
-        return assemble(
+        _check_pattern(op, codes, form)
+        weights = assemble(
             codes,
             _per_group(op, "scale", scale, form),
             zero if has_zero else None,
             offset if has_offset else None,
             form=form,
         )
+        return with_index(weights)
 
     @property
     def format(self) -> Format:
@@ -161,6 +162,10 @@ class QWeight:
         stack = (stack,) if isinstance(stack, str) else tuple(stack)
         stack += (None,) * (len(self.stack_shape) - len(stack))
         specs = _partition_specs(self.whole, stack, inputs, outputs)
+        # A device with a part of the weights has no use for the index, so it is not cut.
+        specs = replace(
+            specs, skipping=dict.fromkeys(self.skipping, PartitionSpec(*stack)) | specs.skipping
+        )
         return jax.tree.map(lambda spec, leaf: None if leaf is None else spec, specs, self)
 
     def __repr__(self) -> str:
@@ -169,6 +174,15 @@ class QWeight:
             f"bits={self.bits}, group_size={self.group_size}"
             + (f", sparsity={self.sparsity!r})" if self.sparsity else ")")
         )
+
+
+def with_index(w: QWeight) -> QWeight:
+    """Adds the index that `sparsity="blocks"` asks for, if the codes are known and it pays."""
+    codes = arguments.concrete(w.codes) if w.sparsity == "blocks" else None
+    if codes is None:
+        return w
+    signed = (codes - codes.dtype.type(w.whole.shift)).view(np.int8)
+    return replace(w, skipping=jax.device_put(blocks.index(signed, w.format)))
 
 
 def over_stack(fn: Callable[..., Any], depth: int) -> Callable[..., Any]:
@@ -245,7 +259,7 @@ setattr(QWeight, f"packed_{packing.LAYOUT_TAG}", property(lambda w: w.packed))
 setattr(QWeight, _SKIPPING_KEY, property(lambda w: w.skipping))
 
 
-def check_pattern(op: str, codes: Array, form: Format) -> None:
+def _check_pattern(op: str, codes: Array, form: Format) -> None:
     known = arguments.concrete(codes) if form.sparsity == "2:4" else None
     if known is None:
         return

@@ -1,12 +1,15 @@
 // Every vectorised kernel, compiled once for each instruction set; see cpu/isa/prelude.h.
 #pragma once
 
+#include "cpu/kernels/blocks.h"
 #include "cpu/kernels/depthwise.h"
 #include "cpu/kernels/dynamic.h"
 #include "cpu/kernels/gemm.h"
 #include "cpu/kernels/map.h"
 #include "cpu/kernels/narrow.h"
 #include "cpu/kernels/pool.h"
+#include "cpu/kernels/winograd.h"
 
-#define JQ_KERNELS(name) \
-  {name, plan_gemm, plan_depthwise, plan_narrow, plan_map, plan_pool, plan_dynamic}
+#define JQ_KERNELS(name)                                               \
+  {name,          plan_gemm, plan_depthwise, plan_narrow, plan_blocks, \
+   plan_winograd, plan_map,  plan_pool,      plan_dynamic}

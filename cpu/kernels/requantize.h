@@ -55,7 +55,9 @@ class Requantizer {
   // What to subtract from a column's sums.
   JQ_ALWAYS_INLINE void correct(int column, I32 excess) { constants_[column].excess = excess; }
 
-  void run(const int32_t* sums, const int64_t* pixels, int rows) const {
+  // Float sums have had their correction.
+  template <typename Sum>
+  void run(const Sum* sums, const int64_t* pixels, int rows) const {
     const Epilogue& e = problem_->epilogue;
     for (int pack = 0; pack * kPackedLanes < channels_.count; ++pack) {
       if (!e.residual) {
@@ -76,10 +78,16 @@ class Requantizer {
     I32 excess, residual_zero;
   };
 
+  static JQ_ALWAYS_INLINE F32 corrected(const float* sums, const Constants&) {
+    return read<F32>(sums);
+  }
+  static JQ_ALWAYS_INLINE F32 corrected(const int32_t* sums, const Constants& c) {
+    return to_float(I32(read<U32>(sums) - U32(c.excess)));
+  }
+
   // A float type stands for no residual.
-  template <DType kResidual>
-  JQ_ALWAYS_INLINE void run_pack(int pack, const int32_t* sums, const int64_t* pixels,
-                                 int rows) const {
+  template <DType kResidual, typename Sum>
+  JQ_ALWAYS_INLINE void run_pack(int pack, const Sum* sums, const int64_t* pixels, int rows) const {
     const int count = channels_.count - pack * kPackedLanes;
     if (count >= kPackedLanes) return run_rows<kResidual, kPacked, true>(pack, sums, pixels, rows);
     if (count > 2 * kWidth) return run_rows<kResidual, kPacked, false>(pack, sums, pixels, rows);
@@ -87,8 +95,8 @@ class Requantizer {
     run_rows<kResidual, 1, false>(pack, sums, pixels, rows);
   }
 
-  template <DType kResidual, int kVectors, bool kIsFull>
-  void run_rows(int pack, const int32_t* sums, const int64_t* pixels, int rows) const {
+  template <DType kResidual, int kVectors, bool kIsFull, typename Sum>
+  void run_rows(int pack, const Sum* sums, const int64_t* pixels, int rows) const {
     const int64_t pitch = problem_->out_channels, first = channels_.first + pack * kPackedLanes;
     const int count = kIsFull ? kPackedLanes : channels_.count - pack * kPackedLanes;
     const char* residual = static_cast<const char*>(problem_->epilogue.residual);
@@ -108,8 +116,7 @@ class Requantizer {
       JQ_UNROLL_ALL
       for (int v = 0; v < kVectors; ++v) {
         const Constants& c = constants[v];
-        const I32 sum = I32(read<U32>(sums + v * kWidth) - U32(c.excess));
-        scaled[v] = multiply_add(to_float(sum), c.gain, c.offset);
+        scaled[v] = multiply_add(corrected(sums + v * kWidth, c), c.gain, c.offset);
         if constexpr (is_code(kResidual)) {
           if (v * kWidth >= count) continue;
           const I32 codes =

@@ -15,8 +15,9 @@ from jaxquant.model.parameters import Skeleton, is_array, named_leaves
 from jaxquant.model.qmodel import Blueprint, Layer, QModel, Recipe
 from jaxquant.model.schemes import Scheme
 from jaxquant.values import Dynamic, QArray, QParams
-from jaxquant.weight_format import make_format
+from jaxquant.weight_format import check_sparsity, make_format
 from jaxquant.weights import QWeight
+from jaxquant.winograd import POSITIONS, WinogradWeight
 
 
 class FileError(ValueError):
@@ -110,6 +111,8 @@ class _Decoder:
                 return self._model(entry, like)
             case "weights":
                 return self._weights(entry)
+            case "winograd":
+                return self._winograd(entry)
             case "params":
                 tables = {key: self._tensors[name] for key, name in entry["tensors"].items()}
                 options = entry["dtype"], entry["clip"]
@@ -135,7 +138,7 @@ class _Decoder:
         raise ValueError(f"it has an entry of the unknown type {entry['type']!r}.")
 
     def _weights(self, entry: Mapping[str, Any]) -> QWeight:
-        options = (entry[key] for key in ("layout", "bits", "group_size"))
+        options = entry["layout"], entry["bits"], entry["group_size"], entry.get("sparsity")
         form = make_format("load", tuple(entry["shape"]), *options)
         form = form._replace(unsigned=bool(entry["unsigned"]))
         arrays = {key: self._tensors[name] for key, name in entry["tensors"].items()}
@@ -143,18 +146,41 @@ class _Decoder:
         expected = logical_weights.describe({key: possible[key] for key in (*arrays, "codes")})
         if (found := logical_weights.describe(arrays)) != expected:
             raise ValueError(f"{entry['tensors']['scale']} belongs to {expected}, not {found}.")
+        check_sparsity("load", form.sparsity, arrays.keys() == {"codes", "scale"})
         weights = logical_weights.from_arrays(arrays, form)
-        # A zero point out of range has made the scale NaN.
+        # A zero point out of range, or 2:4 codes without the pattern, have made the scale NaN.
         arguments.as_float32("load", entry["tensors"]["scale"], weights.scale, positive=True)
         arguments.as_float32("load", "an offset", arrays.get("offset", 0.0))
         return weights
 
+    def _winograd(self, entry: Mapping[str, Any]) -> WinogradWeight:
+        tiles, names = self._weights(entry["tiles"]), entry["tensors"]
+        form = tiles.format
+        if (form.layout, form.taps, form.bits) != ("HWIO", (4, 4), 8) or tiles.unit is not None:
+            raise ValueError(f"{names['gain']} needs plain int8 weights of 4x4 taps, not {tiles}.")
+
+        def table(key: str, channels: int, lo: float, hi: float) -> jax.Array:
+            array, shape = self._tensors[names[key]], (*tiles.stack_shape, POSITIONS, channels)
+            is_within = np.all((array >= lo) & (array <= hi))
+            if (array.shape, array.dtype) != (shape, np.float32) or not is_within:
+                raise ValueError(f"{names[key]} is not float32{shape} from {lo} to {hi}.")
+            return jnp.asarray(array)
+
+        return WinogradWeight(
+            tiles,
+            table("x_gain", form.in_channels, 0, 1),
+            table("x_zero", form.in_channels, -128, 127),
+            table("gain", form.out_channels, 0, 1),
+        )
+
     def _layer(self, entry: Mapping[str, Any]) -> Layer:
-        weights = self._weights(entry["weights"])
+        is_winograd = entry["weights"]["type"] == "winograd"
+        weights = (self._winograd if is_winograd else self._weights)(entry["weights"])
         if entry["bias"] is None:
             return Layer(weights, None)
         bias = self._tensors[entry["bias"]]
-        shape = (*weights.stack_shape, weights.format.out_channels)
+        plain = weights.tiles if isinstance(weights, WinogradWeight) else weights
+        shape = (*plain.stack_shape, plain.format.out_channels)
         if (bias.shape, bias.dtype) != (shape, np.float32):
             raise ValueError(f"{entry['bias']} is {bias.dtype}{bias.shape}, not float32{shape}.")
         return Layer(weights, jnp.asarray(bias))

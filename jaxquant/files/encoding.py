@@ -12,12 +12,16 @@ from jaxquant.model.parameters import Names, is_array, named_leaves
 from jaxquant.model.qmodel import QModel
 from jaxquant.values import Dynamic, QArray, QParams
 from jaxquant.weights import QWeight
+from jaxquant.winograd import WinogradWeight
 
-VERSION = 1
+VERSION = 2
+
+# They are left out where they are unset, and a tree with none of them is written as version 1.
+_SINCE_VERSION_2 = ("sparsity", "winograd")
 
 
 def is_entry(node: Any) -> bool:
-    return isinstance(node, QModel | QWeight | QArray | QParams | Dynamic)
+    return isinstance(node, QModel | QWeight | WinogradWeight | QArray | QParams | Dynamic)
 
 
 def _is_json_scalar(value: Any) -> bool:
@@ -40,8 +44,14 @@ def _structure(treedef: Any) -> Any:
 class _Encoder:
     def __init__(self, op: str) -> None:
         self.tensors: dict[str, Any] = {}
+        self.version = 1
         self._op, self._names = op, Names()
         self._names.unique("__metadata__")  # safetensors' own
+
+    def _fields(self, fields: dict[str, Any]) -> dict[str, Any]:
+        if any(fields.get(key) for key in _SINCE_VERSION_2):
+            self.version = 2
+        return {key: value for key, value in fields.items() if value or key not in _SINCE_VERSION_2}
 
     def _tensors(self, prefix: str, arrays: dict[str, Any]) -> dict[str, str]:
         present = {key: array for key, array in arrays.items() if array is not None}
@@ -64,7 +74,11 @@ class _Encoder:
             return self._model("" if path == "root" else f"{path}/", leaf)
         if isinstance(leaf, QWeight):
             tensors = self._tensors(path, logical_weights.to_arrays(leaf))
-            return {"type": "weights", **leaf.format._asdict(), "tensors": tensors}
+            return {"type": "weights", **self._fields(leaf.format._asdict()), "tensors": tensors}
+        if isinstance(leaf, WinogradWeight):
+            self.version = 2
+            tiles, tables = self._entry(path, leaf.tiles), self._tensors(path, leaf.tables)
+            return {"type": "winograd", "tiles": tiles, "tensors": tables}
         if isinstance(leaf, QArray):
             params = self._entry(path, leaf.aligned_params)
             return {"type": "codes", "params": params, "tensor": self._tensor(path, leaf.codes)}
@@ -99,7 +113,7 @@ class _Encoder:
             layer = {
                 "name": name,
                 "fingerprint": fingerprint,
-                "scheme": dataclasses.asdict(scheme),
+                "scheme": self._fields(dataclasses.asdict(scheme)),
                 "weights": self._entry(path, weights),
                 "bias": None if bias is None else self._tensor(f"{path}/bias", bias),
             }
@@ -119,9 +133,9 @@ class _Encoder:
         }
 
 
-def encode(op: str, tree: Any) -> tuple[str, dict[str, Any]]:
-    """The manifest, and the tensors that it names."""
+def encode(op: str, tree: Any) -> tuple[str, dict[str, Any], int]:
+    """The manifest, the tensors that it names, and the oldest version that can hold them."""
     encoder = _Encoder(op)
     described = encoder.tree(tree)
-    manifest = {"version": VERSION, "tree": described, "tensors": sorted(encoder.tensors)}
-    return json.dumps(manifest, separators=(",", ":")), encoder.tensors
+    manifest = {"version": encoder.version, "tree": described, "tensors": sorted(encoder.tensors)}
+    return json.dumps(manifest, separators=(",", ":")), encoder.tensors, encoder.version

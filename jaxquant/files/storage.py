@@ -46,11 +46,11 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     target = Path(os.path.realpath(path))
     if not target.parent.is_dir():
         raise FileNotFoundError(f"jaxquant.save: there is no folder {target.parent}.")
-    manifest, arrays = encoding.encode("save", tree)
+    manifest, arrays, version = encoding.encode("save", tree)
     tensors = {name: _on_host(name, array) for name, array in arrays.items()}
     metadata = {
         "format": _FORMAT,
-        "version": str(encoding.VERSION),
+        "version": str(version),
         "manifest": manifest,
         "crc32": _checksum(manifest, tensors),
     }

@@ -4,10 +4,17 @@ A name starts with "cpu", for the fastest instruction set of the processor that 
 with the set that was forced. Tiles depend on the number of threads, so the handlers cut them.
 """
 
+import math
+
+from jaxquant import blocks
 from jaxquant.kernels.workload import Workload
 from jaxquant.native import Device
 
 _MAX_DEPTHWISE_TAPS = 32768  # as in cpu/kernels/depthwise.h
+
+# Pixels go along the lanes, of which there are up to 64, and each is transposed once.
+_BLOCKS_FROM_PIXELS = 48
+_BLOCKS_FROM_OUTPUTS = 16
 
 # These call the C library for each element; vectors beat a table at all other functions.
 _SCALAR_FUNCTIONS = ("power", "arctan2", "mod", "floor_divide")
@@ -23,7 +30,35 @@ def _is_narrow(work: Workload) -> bool:
     return is_deep and work.out_pixels >= 64 * outputs
 
 
+def _blocks_obstacle(work: Workload) -> str | None:
+    if not work.is_integer:
+        return "it takes a QArray, and the input is float"
+    if found := blocks.obstacle(work.taps, work.group_in, work.scale_group is not None):
+        return found
+    if not work.has_blocks:
+        return "too few blocks are 0, or the weights were made in a trace or split across devices"
+    phases = math.prod(axis.input_dilation for axis in work.axes)
+    if work.out_pixels < _BLOCKS_FROM_PIXELS * phases:
+        return f"skipping pays from {_BLOCKS_FROM_PIXELS * phases} rows or output pixels"
+    if work.group_out < _BLOCKS_FROM_OUTPUTS:
+        return f"skipping pays from {_BLOCKS_FROM_OUTPUTS} output channels in a group"
+    return None
+
+
+def passed_over(work: Workload) -> tuple[tuple[str, str], ...]:
+    found = _blocks_obstacle(work) if work.wants_blocks else None
+    return (("blocks", found),) if found else ()
+
+
+def has_winograd(device: Device) -> bool:
+    return device.platform == "cpu" and device.instruction_set != "scalar"
+
+
 def contraction_kernel(work: Workload, device: Device) -> str:
+    if work.is_winograd:
+        return f"{device.prefix}_winograd"
+    if work.wants_blocks and not _blocks_obstacle(work):
+        return f"{device.prefix}_blocks"
     is_depthwise = work.group_in == work.group_out == 1 and work.groups > 1
     if is_depthwise and work.taps <= _MAX_DEPTHWISE_TAPS:
         return f"{device.prefix}_depthwise"

@@ -36,6 +36,9 @@ class Workload:
     has_plain_epilogue: bool  # no residual, nothing by sample, and an output of x's kind
     full_precision: bool
     has_two_four: bool = False
+    wants_blocks: bool = False
+    has_blocks: bool = False
+    is_winograd: bool = False
 
     @classmethod
     def of(cls, problem: Contraction, operands: Operands[Any]) -> Self:
@@ -72,6 +75,9 @@ class Workload:
             has_plain_epilogue=keeps_kind and operands.residual is None and not by_sample,
             full_precision=problem.full_precision and operands.x.dtype == np.float32,
             has_two_four=operands.w_two_four is not None,
+            wants_blocks=problem.sparsity == "blocks",
+            has_blocks=operands.w_blocks is not None,
+            is_winograd=operands.tile_gain is not None,
         )
 
     @property

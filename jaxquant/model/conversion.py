@@ -4,6 +4,7 @@ import functools
 import itertools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -11,19 +12,21 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
-from jaxquant.model import parameters
+from jaxquant.model import parameters, variants
 from jaxquant.model.calibration import choose_encoding
 from jaxquant.model.execution import QuantizedRun
 from jaxquant.model.graph import Node
 from jaxquant.model.inventory import float_layers
 from jaxquant.model.observation import Index, Observer, Statistics, is_placeholder
-from jaxquant.model.planning import Lookup, Plan, find_sites
+from jaxquant.model.planning import Plan, find_sites
 from jaxquant.model.qmodel import Blueprint, Layer, QModel, Recipe
-from jaxquant.model.rounding import Moments, round_weights
+from jaxquant.model.rounding import round_weights
 from jaxquant.model.schemes import Rules, Scheme
 from jaxquant.model.sites import Site
+from jaxquant.model.tiles import round_tiles
 from jaxquant.model.tracing import Graph, trace
 from jaxquant.values import Dynamic, QParams
+from jaxquant.weights import QWeight, with_index
 
 _OP = "jaxquant.quantize_model"
 _SHAPES_KEPT = 16  # plans for batches of different shapes
@@ -85,10 +88,22 @@ def fold(site: Site, arrays: Mapping[str, Any], index: Index) -> tuple[np.ndarra
     return weights * gain.astype(np.float32), bias.astype(np.float32)
 
 
+def _stacked(parts: Sequence[Any], stack: tuple[int, ...]) -> Any:
+    if isinstance(parts[0], QWeight) and parts[0].sparsity == "blocks":
+        # The layers of a stack share one height of block, or all run dense.
+        return with_index(_stacked_leaves([replace(w, skipping={}) for w in parts], stack))
+    return _stacked_leaves(parts, stack)
+
+
+def _stacked_leaves(parts: Sequence[Any], stack: tuple[int, ...]) -> Any:
+    return jax.tree.map(lambda *leaves: np.stack(leaves).reshape(stack + leaves[0].shape), *parts)
+
+
 def _make_layer(
-    site: Site, recipe: Recipe, arrays: Mapping[str, Any], moments: dict[Any, Moments]
+    site: Site, recipe: Recipe, arrays: Mapping[str, Any], statistics: Statistics, encoding: Any
 ) -> Layer:
     stack, indices = _indices(site.weights.loops)
+    is_winograd = isinstance(encoding, QParams) and (recipe.name, indices[0]) in statistics.tiles
     has_bias = any(sign in "+-~" for sign, _ in site.folds)
     layers = []
     for index in indices:
@@ -99,12 +114,20 @@ def _make_layer(
                 f"{_OP}: the weights of {recipe.name} are not finite, or the scale that follows "
                 "them is not."
             )
-        seen = moments.pop((recipe.name, index), None)
-        rounded = round_weights(weights, site.geometry.groups, recipe.scheme, seen)
+        rounded: Any
+        if is_winograd:
+            scale, zero = (
+                np.asarray(a)[index].item() for a in (encoding.scale, encoding.zero_point)
+            )
+            tiles = statistics.tiles.pop((recipe.name, index))
+            rounded = round_tiles(weights, recipe.scheme, tiles, scale, zero)
+        else:
+            seen = statistics.moments.pop((recipe.name, index), None)
+            rounded = round_weights(weights, site.geometry.groups, recipe.scheme, seen)
         layers.append(Layer(rounded, bias if has_bias else None))
     if not stack:
         return layers[0]
-    return jax.tree.map(lambda *parts: np.stack(parts).reshape(stack + parts[0].shape), *layers)
+    return Layer(*(_stacked(parts, stack) for parts in zip(*layers, strict=True)))
 
 
 def _make_encodings(plan: Plan, statistics: Statistics) -> dict[str, QParams | Dynamic]:
@@ -127,22 +150,19 @@ def _make_encodings(plan: Plan, statistics: Statistics) -> dict[str, QParams | D
 
 def _gptq_layers(plan: Plan) -> set[str]:
     """GPTQ trades the error of each weight for that of the sums, which would spoil a lookup."""
-    steps = (step for program in plan.programs.values() for step in program.steps)
-    tables = {step.layer for step in steps if isinstance(step, Lookup)}
+    tables = variants.tied_layers(plan)
     return {r.name for r in plan.recipes.values() if r.scheme.rounding == "gptq"} - tables
 
 
 def _warn_of_unreached(plan: Plan, statistics: Statistics, encodings: Mapping[str, Any]) -> None:
-    gptq_layers = _gptq_layers(plan)
+    gptq_layers, observed = _gptq_layers(plan), statistics.moments.keys() | statistics.tiles
     unreached = [
         plan.labels[site]
         for site, recipe in plan.recipes.items()
         if isinstance(encodings.get(plan.input_role(site) or ""), Dynamic)
         or (
             recipe.name in gptq_layers
-            and any(
-                (recipe.name, i) not in statistics.moments for i in _indices(site.weights.loops)[1]
-            )
+            and any((recipe.name, i) not in observed for i in _indices(site.weights.loops)[1])
         )
     ]
     if unreached:
@@ -185,7 +205,8 @@ def quantize_model(
     graph, _ = trace(apply, skeleton, shapes, first, {})
     recipes, notes = _choose_layers(graph, rules)
     plan, statistics = Plan(graph, recipes, None), Statistics()
-    gptq_layers = _gptq_layers(plan)
+    gptq_layers, plain = _gptq_layers(plan), variants.obstacles(plan)
+    winograd_layers = {r.name for r in recipes if r.scheme.winograd} - plain.keys()
     bar = functools.partial(
         tqdm, disable=progress is False, delay=0 if progress else 2, leave=False
     )
@@ -195,7 +216,7 @@ def quantize_model(
         @functools.lru_cache(_SHAPES_KEPT)
         def observer(call: parameters.Skeleton, inputs: tuple[Any, ...]) -> Observer:
             graph, _ = trace(apply, skeleton, shapes, call.fill(inputs), {})
-            return Observer(Plan(graph, recipes, None), statistics, gptq_layers)
+            return Observer(Plan(graph, recipes, None), statistics, gptq_layers, winograd_layers)
 
         on_device = {path: jnp.asarray(array) for path, array in arrays.items()}
         total = len(batches) if isinstance(batches, Sized) else None
@@ -210,10 +231,13 @@ def quantize_model(
     encodings = _make_encodings(plan, statistics)
     _warn_of_unreached(plan, statistics, encodings)
     sites = {recipe: site for site, recipe in plan.recipes.items()}
-    layers = {
-        recipe.name: _make_layer(sites[recipe], recipe, arrays, statistics.moments)
-        for recipe in bar(recipes, "rounding", unit="layer")
-    }
+    layers = {}
+    for recipe in bar(recipes, "rounding", unit="layer"):
+        site = sites[recipe]
+        if recipe.name in plain:
+            recipe = recipe._replace(scheme=replace(recipe.scheme, sparsity=None))
+        encoding = encodings.get(plan.input_role(site) or "")
+        layers[recipe.name] = _make_layer(site, recipe, arrays, statistics, encoding)
 
     def paths_read(run: Any) -> set[str]:
         return {value.path for value in run.needed if value.path is not None}

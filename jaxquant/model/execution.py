@@ -49,9 +49,9 @@ def quantize_dynamically(site: Site, x: Any) -> QArray:
 
 def call_layer(site: Site, layer: Layer, x: Any, residual: Any, out: Any) -> Any:
     """Takes `x` and the residual as the site views them; the result has its value's shape."""
-    shape, weights = site.geometry, layer.weights
+    shape = site.geometry
     if residual is not None and shape.op == "dense":
-        residual = residual.reshape(*shape.x_shape[:-1], weights.format.out_channels)
+        residual = residual.reshape(*shape.x_shape[:-1], shape.weights_shape[-1])
     y = shape.call(x, *layer, residual=residual, activation=site.activation, out=out)
     if shape.shared_axes:
         y = y.reshape(y.shape[0], shape.groups, y.shape[-1] // shape.groups).transpose(1, 0, 2)

@@ -14,6 +14,7 @@ from jaxquant.model.planning import Plan
 from jaxquant.model.rounding import Moments
 from jaxquant.model.sites import Site
 from jaxquant.model.steps import Step
+from jaxquant.model.tiles import TileStatistics
 
 Index = tuple[int, ...]  # of a layer in its stack
 
@@ -22,6 +23,7 @@ class Statistics:
     def __init__(self) -> None:
         self.histograms: dict[tuple[str, Index], Histogram] = defaultdict(Histogram)  # by role
         self.moments: dict[tuple[str, Index], Moments] = defaultdict(Moments)  # by layer
+        self.tiles: dict[tuple[str, Index], TileStatistics] = defaultdict(TileStatistics)
 
     def has_range(self, role: str, index: Index) -> bool:
         return (role, index) in self.histograms and bool(self.histograms[role, index].counts.any())
@@ -41,9 +43,16 @@ def _is_uniform(x: Any) -> bool:
 
 
 class Observer(Interpreter):
-    def __init__(self, plan: Plan, statistics: Statistics, gptq_layers: Container[str]) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        statistics: Statistics,
+        gptq_layers: Container[str],
+        winograd_layers: Container[str] = (),
+    ) -> None:
         super().__init__(plan, step_by_step=True)
         self._statistics, self._gptq_layers = statistics, gptq_layers
+        self._winograd_layers = winograd_layers
 
     def run_step(self, step: Step, scope: Scope) -> None:
         if isinstance(step, Site):
@@ -55,16 +64,22 @@ class Observer(Interpreter):
                 and roles[0] == self.plan.input_role(step)
             ):
                 self._count(x.value, scope)
-            if name in self._gptq_layers:
-                index = tuple(scope.position[loop] for loop in step.weights.loops)
-                moments = self._statistics.moments[name, index]
-                moments.add(step.geometry, scope.read(x))
-                for total in moments.sums:
+            if name in self._gptq_layers or name in self._winograd_layers:
+                for total in self._observe_input(step, name, scope).sums:
                     _require_finite(np.einsum("gii->gi", total), f"the input of {name}")
         super().run_step(step, scope)
         for value in step.outputs:
             if value in scope.program.held and value in scope.program.roles:
                 self._count(value, scope)
+
+    def _observe_input(self, site: Site, name: str, scope: Scope) -> Moments:
+        key = name, tuple(scope.position[loop] for loop in site.weights.loops)
+        x = scope.read(site.geometry.x)
+        if name in self._winograd_layers:
+            self._statistics.tiles[key].add(site.geometry, x, name in self._gptq_layers)
+            return self._statistics.tiles[key].moments
+        self._statistics.moments[key].add(site.geometry, x)
+        return self._statistics.moments[key]
 
     def _count(self, value: Value, scope: Scope) -> None:
         role = scope.program.roles[value][0]

@@ -12,12 +12,13 @@ from jaxquant.model.parameters import Skeleton, abstract
 from jaxquant.model.schemes import Scheme
 from jaxquant.values import Dynamic, QParams
 from jaxquant.weights import QWeight
+from jaxquant.winograd import WinogradWeight
 
 
 class Layer(NamedTuple):
     """Weights `[*taps, in, out]` and a bias, with all that was folded into them."""
 
-    weights: QWeight
+    weights: QWeight | WinogradWeight
     bias: Any
 
 

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -10,16 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 from tabulate import tabulate
 
-from jaxquant.model import activations, parameters
+from jaxquant.model import activations, parameters, variants
 from jaxquant.model.execution import QuantizedRun, call_layer, plan_model, quantize_dynamically
 from jaxquant.model.interpreter import Interpreter, Scope
 from jaxquant.model.inventory import float_layers
-from jaxquant.model.planning import Lookup, Plan
+from jaxquant.model.planning import Plan
 from jaxquant.model.qmodel import QModel
+from jaxquant.model.schemes import Scheme
 from jaxquant.model.sites import Site
 from jaxquant.model.steps import Step
 from jaxquant.ops.quantize import quantize
 from jaxquant.values import Dynamic, QArray, QParams
+from jaxquant.weights import QWeight
+from jaxquant.winograd import WinogradWeight
 
 _HEADERS = ("layer", "op", "scheme", "fused", "out", "SNR dB", "so far dB", "clipped", "note")
 
@@ -153,6 +157,12 @@ def _fused(site: Site) -> tuple[str, ...]:
     return tuple(part for part in parts if isinstance(part, str))
 
 
+def _as_applied(scheme: Scheme, weights: QWeight | WinogradWeight) -> Scheme:
+    if isinstance(weights, WinogradWeight):
+        return scheme
+    return replace(scheme, sparsity=scheme.sparsity if weights.sparsity else None, winograd=False)
+
+
 def _check_parameters(model: QModel, arrays: dict[str, Any]) -> None:
     expected = {path: array.shape for path, array in model.shapes.items()}
     found = {path: array.shape for path, array in arrays.items()}
@@ -175,13 +185,19 @@ def report(
     compared.run_model(qparams, inputs)
 
     steps = [(step, program) for program in plan.programs.values() for step in program.steps]
-    tables = {step.layer for step, _ in steps if isinstance(step, Lookup)}
+    tables, obstacles = variants.tied_layers(plan), variants.obstacles(plan)
     rows = {}
     for site, program in steps:
         if not isinstance(site, Site):
             continue
         recipe, encoding = plan.recipes[site], qparams.encodings.get(plan.input_role(site) or "")
+        weights = qparams.layers[recipe.name].weights
+        scheme = _as_applied(recipe.scheme, weights)
         notes = {
+            obstacles.get(recipe.name, ""): scheme != recipe.scheme and recipe.name in obstacles,
+            "skipping blocks would not pay": isinstance(weights, QWeight)
+            and weights.sparsity == "blocks"
+            and not weights.skipping,
             "calibration never reached it, so its scales are dynamic": isinstance(
                 encoding, Dynamic
             ),
@@ -193,7 +209,7 @@ def report(
         rows[site.nodes[0]] = Row(
             plan.labels[site],
             site.geometry.op,
-            str(recipe.scheme),
+            str(scheme),
             _fused(site),
             "int8" if site.output in program.held else str(site.output.dtype),
             _decibels(exact.energies.get(site)),

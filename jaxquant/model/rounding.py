@@ -1,12 +1,14 @@
 """Rounds weights to codes with less error than rounding each to its nearest."""
 
 import math
+from collections.abc import Iterator
 from itertools import pairwise
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxquant import pruning
 from jaxquant.epilogue import IDENTITY
 from jaxquant.model.schemes import Scheme
 from jaxquant.model.sites import Geometry
@@ -14,7 +16,7 @@ from jaxquant.problem import Contraction
 from jaxquant.reference.contraction import patches
 from jaxquant.weight_format import Format, make_format
 from jaxquant.weight_quantization import quantize_weights
-from jaxquant.weights import QWeight, assemble
+from jaxquant.weights import QWeight, assemble, with_index
 
 _LONGEST_PIECE = 8192  # of a sum whose terms are corrected against each other
 _PATCH_ELEMENTS = 2**25  # at a time
@@ -38,6 +40,14 @@ def _products(problem: Contraction, x: jax.Array) -> list[jax.Array]:
     return [jnp.einsum("gmi,gmj->gij", part, part, precision="highest") for part in parts]
 
 
+def in_chunks(problem: Contraction, x: jax.Array) -> Iterator[jax.Array]:
+    """Parts of a batch whose patches fit in memory; none if there is no output."""
+    pixels = math.prod(problem.output_shape(x.shape, 1)[1:])
+    chunk = max(_PATCH_ELEMENTS // max(pixels * math.prod(problem.taps) * x.shape[-1], 1), 1)
+    for start in range(0, len(x) if pixels else 0, chunk):
+        yield x if chunk >= len(x) else x[start : start + chunk]
+
+
 class Moments:
     """The sums of products of a layer's inputs: `[groups, depth, depth]` for each piece."""
 
@@ -46,16 +56,20 @@ class Moments:
         self.rows = 0
 
     def add(self, shape: Geometry, x: jax.Array) -> None:
-        problem = Contraction(shape.axes, shape.groups, 8, None, IDENTITY, np.dtype(np.float32))
-        x = x.reshape(shape.x_shape if problem.axes else (-1, shape.x_shape[-1]))
-        pixels = math.prod(problem.output_shape(x.shape, 1)[1:])
-        chunk = max(_PATCH_ELEMENTS // max(pixels * math.prod(problem.taps) * x.shape[-1], 1), 1)
-        for start in range(0, len(x) if pixels else 0, chunk):
-            products = _products(problem, x if chunk >= len(x) else x[start : start + chunk])
+        self._add(
+            shape.problem, x.reshape(shape.x_shape if shape.axes else (-1, shape.x_shape[-1]))
+        )
+
+    def add_rows(self, x: jax.Array, groups: int) -> None:
+        self._add(Contraction((), groups, 8, None, IDENTITY, np.dtype(np.float32)), x)
+
+    def _add(self, problem: Contraction, x: jax.Array) -> None:
+        for chunk in in_chunks(problem, x):
+            products = _products(problem, chunk)
             self.sums = self.sums or [np.zeros(part.shape, np.float32) for part in products]
             for total, part in zip(self.sums, products, strict=True):
                 total += np.asarray(part)
-        self.rows += len(x) * pixels
+        self.rows += math.prod(problem.output_shape(x.shape, 1))
 
     def damped(self) -> list[np.ndarray]:
         """Scaled to a mean diagonal of 1, and damped the more, the fewer rows were seen."""
@@ -105,20 +119,21 @@ def _best_ranges(
 
 
 def _round_with_feedback(
-    steps: np.ndarray, scale: np.ndarray, moments: np.ndarray, top: int
+    steps: np.ndarray, scale: np.ndarray, kept: np.ndarray, moments: np.ndarray, top: int
 ) -> np.ndarray:
     """GPTQ on `[groups, depth, out]`: each row makes up for the errors of those before it.
 
     With `moments = U D U.T` and U unit upper triangular, the layer's squared error is least if row
     `i` aims at its weights plus `U[:i, i]` times the earlier rows' errors. Rows with large inputs
-    go first, while most others can still make up for them.
+    go first, while most others can still make up for them. A weight that is not `kept` becomes
+    0, and the later rows make up for that too.
     """
     order = np.argsort(np.einsum("gii->i", moments), kind="stable")
     factor = np.linalg.cholesky(moments[:, order[:, None], order])
     factor /= np.einsum("gii->gi", factor)[:, None].copy()
     feedback = factor[:, ::-1, ::-1].swapaxes(1, 2).astype(np.float32, order="C")
     order = order[::-1]
-    steps, scale = steps[:, order], scale[:, order]
+    steps, scale, kept = steps[:, order], scale[:, order], kept[:, order]
     codes, errors = np.empty_like(steps), np.empty_like(steps)
     for start in range(0, len(order), _PANEL):
         panel = feedback[:, start : start + _PANEL]
@@ -126,7 +141,7 @@ def _round_with_feedback(
         for j, i in enumerate(range(start, start + panel.shape[1])):
             recent = panel[:, j : j + 1, start:i] @ errors[:, start:i]
             aim = steps[:, i] + (carried[:, j] + recent[:, 0]) / scale[:, i]
-            codes[:, i] = np.rint(aim).clip(-top - 1, top)
+            codes[:, i] = np.rint(aim).clip(-top - 1, top) * kept[:, i]
             errors[:, i] = (steps[:, i] - codes[:, i]) * scale[:, i]
     return codes[:, np.argsort(order)]
 
@@ -135,10 +150,19 @@ def round_weights(w: np.ndarray, groups: int, scheme: Scheme, moments: Moments |
     """Quantizes finite weights `[*taps, in, out]`. Without moments, GPTQ is "mse"."""
     if scheme.rounding == "nearest":
         return quantize_weights(
-            w, scheme.bits, group_size=scheme.group_size, symmetric=scheme.symmetric
+            w,
+            scheme.bits,
+            group_size=scheme.group_size,
+            symmetric=scheme.symmetric,
+            sparsity=scheme.sparsity,
         )
-    form = make_format("quantize_model", w.shape, None, scheme.bits, scheme.group_size)
+    form = make_format(
+        "quantize_model", w.shape, None, scheme.bits, scheme.group_size, scheme.sparsity
+    )
     w = w.reshape(-1, form.in_channels, form.out_channels)
+    kept = w != 0 if form.sparsity else np.broadcast_to(True, w.shape)
+    if form.sparsity == "2:4":
+        kept &= np.asarray(pruning.two_largest(np.abs(w)))
     top, depth = 2 ** (form.bits - 1) - 1, len(w) * form.in_channels
     damped = moments.damped() if moments else []
     importance: np.ndarray = np.ones((), np.float32)
@@ -149,16 +173,18 @@ def round_weights(w: np.ndarray, groups: int, scheme: Scheme, moments: Moments |
             importance.repeat(form.out_channels // groups, -1) if groups > 1 else importance
         )
     candidates = 1 if damped and form.bits == 8 else 16
-    scale, offset = _best_ranges(w, importance, form, scheme.symmetric, candidates)
+    scale, offset = _best_ranges(w * kept, importance, form, scheme.symmetric, candidates)
     group_of = np.arange(form.in_channels) // (form.group_size or form.in_channels)
     scales = np.broadcast_to(np.asarray(scale)[group_of], w.shape)
     steps = (w - np.asarray(offset)[group_of]) / scales
     if damped:
-        steps, scales = (a.reshape(depth, groups, -1).swapaxes(0, 1) for a in (steps, scales))
+        steps, scales, mask = (
+            a.reshape(depth, groups, -1).swapaxes(0, 1) for a in (steps, scales, kept)
+        )
         parts = [
-            _round_with_feedback(steps[:, piece], scales[:, piece], matrix, top)
+            _round_with_feedback(steps[:, piece], scales[:, piece], mask[:, piece], matrix, top)
             for piece, matrix in zip(_pieces(depth), damped, strict=True)
         ]
-        steps = np.concatenate(parts, axis=1).swapaxes(0, 1)
-    codes = np.rint(steps).clip(-top - 1, top).astype(np.int8).reshape(form.shape)
-    return assemble(codes, scale, None, None if scheme.symmetric else offset, form=form)
+        steps = np.concatenate(parts, axis=1).swapaxes(0, 1).reshape(w.shape)
+    codes = np.rint(steps * kept).clip(-top - 1, top).astype(np.int8).reshape(form.shape)
+    return with_index(assemble(codes, scale, None, None if scheme.symmetric else offset, form=form))

@@ -7,12 +7,21 @@ from fnmatch import fnmatchcase
 from typing import Any, Literal
 
 from jaxquant import arguments
+from jaxquant.weight_format import check_sparsity
 
 _CHOICES = {
     "bits": (8, 4),
     "activations": (None, "dynamic", "static"),
     "calibration": ("minmax", "percentile", "mse", "kl"),
     "rounding": ("nearest", "mse", "gptq"),
+    "winograd": (False, True),
+}
+_FOR_WINOGRAD = {
+    "bits": 8,
+    "group_size": None,
+    "symmetric": True,
+    "activations": "static",
+    "sparsity": None,
 }
 
 
@@ -29,6 +38,9 @@ class Scheme:
       calibration: how a static range is chosen: "minmax", "percentile", "mse" or "kl".
       rounding: "nearest"; "mse", which first clips each range to the least squared error; or
         "gptq", which offsets each rounding error in the weights that are not yet rounded.
+      sparsity: "2:4" or "blocks", as in `quantize_weights`.
+      winograd: runs 3x3 convolutions in Winograd's form, which is faster on the CPU and less
+        accurate. It is W8A8, so `activations` defaults to "static".
     """
 
     bits: int = 8
@@ -37,6 +49,8 @@ class Scheme:
     activations: Literal["dynamic", "static"] | None = None
     calibration: Literal["minmax", "percentile", "mse", "kl"] = "percentile"
     rounding: Literal["nearest", "mse", "gptq"] = "gptq"
+    sparsity: Literal["2:4", "blocks"] | None = None
+    winograd: bool = False
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -50,6 +64,16 @@ class Scheme:
         if self.group_size is not None:
             size = arguments.as_int("Scheme", "group_size", self.group_size, minimum=1)
             object.__setattr__(self, "group_size", size)
+        check_sparsity("Scheme", self.sparsity, self.symmetric)
+        object.__setattr__(self, "winograd", bool(self.winograd))
+        if self.winograd:
+            object.__setattr__(self, "activations", self.activations or "static")
+            for name, needed in _FOR_WINOGRAD.items():
+                if getattr(self, name) != needed:
+                    raise ValueError(
+                        f"jaxquant.Scheme: winograd=True needs {name}={needed!r}, "
+                        f"got {getattr(self, name)!r}."
+                    )
 
     def __str__(self) -> str:
         suffix = {None: "", "static": "a8", "dynamic": "a8-dynamic"}[self.activations]
@@ -57,6 +81,8 @@ class Scheme:
             f"w{self.bits}{suffix}",
             self.group_size and f"g{self.group_size}",
             not self.symmetric and "asymmetric",
+            self.sparsity,
+            self.winograd and "winograd",
             self.rounding,
         ]
         return " ".join(word for word in words if word)

@@ -5,14 +5,17 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jaxquant import geometry
+from jaxquant.epilogue import IDENTITY
 from jaxquant.model.activations import find_activation
 from jaxquant.model.fingerprints import fingerprint
 from jaxquant.model.graph import Node, Shape, Value, View
 from jaxquant.model.origins import Origin
 from jaxquant.model.steps import Step
 from jaxquant.ops.contraction import conv, conv_transpose, dense
-from jaxquant.problem import Axis
+from jaxquant.problem import Axis, Contraction
 
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 
@@ -48,6 +51,11 @@ class Geometry(NamedTuple):
         if self.op == "conv":
             return geometry.conv_axes(self.op, self.x_shape[1:-1], taps, *window)
         return geometry.transposed_axes(self.op, taps, *window, 0, "jax")  # type: ignore[call-arg]
+
+    @property
+    def problem(self) -> Contraction:
+        """The bare sum."""
+        return Contraction(self.axes, self.groups, 8, None, IDENTITY, np.dtype(np.float32))
 
     def call(self, *operands: Any, **epilogue: Any) -> Any:
         op: Any = {"dense": dense, "conv": conv, "conv_transpose": conv_transpose}[self.op]

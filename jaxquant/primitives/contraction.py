@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import batching
 
-from jaxquant import checks, epilogue
+from jaxquant import blocks, checks, epilogue
 from jaxquant.batches import batch_shape, core_rank, over_batches, present, result_shape
 from jaxquant.kernels import contraction as kernels
+from jaxquant.kernels import cpu
 from jaxquant.native import Device
 from jaxquant.primitives import explain, sharding
 from jaxquant.primitives.base import QuantizedPrimitive, in_own_buffer
@@ -23,7 +24,15 @@ from jaxquant.weight_format import Format
 
 Names = tuple[str, ...]
 
-SUM_OPERANDS = tuple(name for name in Operands._fields if name.startswith(("x", "packed", "w_")))
+SUM_OPERANDS = tuple(
+    name for name in Operands._fields if name.startswith(("x", "packed", "w_", "tile_"))
+)
+
+
+_COMPOSED = kernels.Choice(
+    "xla_winograd",
+    passed_over=(("winograd", "only the vectorised CPU kernels fuse its transforms"),),
+)
 
 
 def contract(problem: Contraction, operands: Operands[jax.Array], **params: Any) -> jax.Array:
@@ -65,6 +74,8 @@ def _factors(*avals: Any, problem: Contraction, names: Names) -> sharding.Factor
     inputs, depth = "depth", "depth"
     if problem.groups > 1:  # whole groups go to a device, with their input channels
         inputs, pieces = "out", {"out": math.gcd(pieces["out"], problem.groups), "depth": 1}
+    if operands.tile_gain is not None:
+        pieces["depth"] = 1
     pixels = (None,) * len(problem.axes)
     cores: dict[str, sharding.Dims] = {
         "x": (*pixels, inputs),
@@ -72,6 +83,10 @@ def _factors(*avals: Any, problem: Contraction, names: Names) -> sharding.Factor
         **dict.fromkeys(("w_scale", "w_zero", "w_offset"), (depth, "out")),
         **dict.fromkeys(("x_scale", "x_zero"), (inputs,)),
         "residual": (*pixels, "out"),
+        "w_block_table": (None, None, None),
+        "w_blocks": (None,),
+        **dict.fromkeys(("tile_x_gain", "tile_x_zero"), (None, None)),
+        "tile_gain": (None, "out"),
     }
 
     def dims(shape: tuple[int, ...], core: sharding.Dims) -> sharding.Dims:
@@ -90,13 +105,19 @@ def _launch(device: Device | None, problem: Contraction, o: Operands[jax.Array])
     if o.w_scale.shape[0] == 1:  # a shard of weights with group scales may hold just one group
         problem = replace(problem, group_size=None)
         o = o._replace(w_unit=None) if o.w_zero is None and o.w_offset is None else o
-    choice = None if device is None else kernels.choose(problem, o, device)
+    choice = None
+    if device is not None:
+        is_composed = o.tile_gain is not None and not cpu.has_winograd(device)
+        choice = _COMPOSED if is_composed else kernels.choose(problem, o, device)
     shape = (*problem.taps, o.x.shape[-1] // problem.groups, o.w_scale.shape[-1])
     weights = f"int{problem.bits}[{','.join(map(str, shape))}]"
     summary = f"{explain.describe(o.x)}, {weights} -> {problem.out_dtype}"
     explain.record(op_name(problem), summary, choice)
     if choice is None:
         return reference.contract(problem, o)
+    if choice is _COMPOSED:
+        total = reference.winograd_sum(problem, o, functools.partial(_launch, device))
+        return reference.finish(problem, o, total)
     if not choice.extra_channels:  # the choice takes x to start at an aligned address
         o = o._replace(x=in_own_buffer(device, o.x))
     return kernels.call(choice, problem, o)
@@ -134,7 +155,10 @@ def _evaluate(
     fn = functools.partial(_launch, device)
     if "depth" in splits and splits["depth"].parts > 1:
         fn = functools.partial(_row_parallel, device, splits["depth"])
-    return [over_batches(fn, problem, named(names, arrays))]
+    operands = named(names, arrays)
+    if any(splits[name].parts > 1 for name in ("out", "depth") if name in splits):
+        operands = operands._replace(**dict.fromkeys(blocks.OPERANDS))  # they index the whole
+    return [over_batches(fn, problem, operands)]
 
 
 contraction_p = QuantizedPrimitive(

@@ -2,13 +2,14 @@
 
 import functools
 import math
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant import checks, epilogue, meshes
-from jaxquant.batches import over_batches
+from jaxquant import arguments, checks, epilogue, meshes, winograd
+from jaxquant.batches import Evaluate, over_batches
 from jaxquant.problem import Contraction, Operands
 from jaxquant.values import QParams, decode
 from jaxquant.weights import per_channel, signed_codes, weight_values
@@ -23,6 +24,8 @@ def contract(problem: Contraction, operands: Operands[jax.Array]) -> jax.Array:
     elif operands.x_scale is None:
         x = operands.x.astype(jnp.float32)
         total = float_sum(problem, x, dequantized(problem, operands), jax.lax.Precision.HIGHEST)
+    elif operands.tile_gain is not None:
+        total = winograd_sum(problem, operands, contract)
     else:
         total = _integer_sum(problem, operands).reshape(shape)
     return total if problem.out_dtype == np.int32 else finish(problem, operands, total)
@@ -163,6 +166,34 @@ def _integer_sum(problem: Contraction, o: Operands[jax.Array]) -> jax.Array:
         return total
     rest = jax.tree.map(lambda piece: piece[1:], pieces)
     return jax.lax.scan(lambda total, piece: (total + scaled(*piece), None), total, rest)[0]
+
+
+def winograd_sum(problem: Contraction, o: Operands[jax.Array], multiply: Evaluate) -> jax.Array:
+    """Sums times the weight scales, as `winograd` defines them. `multiply` runs each position."""
+    batch, height, width, out = problem.output_shape(o.x.shape, o.w_scale.shape[-1])
+    x = o.x.astype(jnp.float32)
+    if o.x_zero is not None:
+        x -= _over_pixels(o.x_zero, x.ndim).astype(jnp.float32)
+    # The sums of a tile of zeros take the zero points out of the others'.
+    tiles = jnp.pad(patches(winograd.as_tiles(problem), x), ((1, 0), (0, 0), (0, 0)))
+    tables = o.tile_x_gain, o.tile_x_zero, o.tile_gain
+    x_gain, x_zero, gain = (arguments.with_rank(table, 3) for table in tables)
+    steps = jnp.round(winograd.transform_input(tiles) * x_gain + x_zero)
+    positions = Operands(
+        steps.clip(-128, 127).astype(jnp.int8).swapaxes(0, 1),
+        o.packed.swapaxes(0, 1)[:, None, :, None],
+        jnp.ones(o.w_scale.shape, jnp.float32),
+        x_scale=jnp.ones(1, jnp.float32),
+    )
+    dense = replace(
+        problem, axes=(), activation=epilogue.IDENTITY, out_dtype=np.dtype(np.int32), out_clip=None
+    )
+    sums = over_batches(multiply, dense, positions).swapaxes(0, 1)
+    y = winograd.transform_output((sums[1:] - sums[:1]).astype(jnp.float32) * gain)
+    down, across = (height + 1) // 2, (width + 1) // 2
+    y = y.reshape(batch, down, across, 2, 2, out).swapaxes(2, 3)
+    y = y.reshape(batch, 2 * down, 2 * across, out)[:, :height, :width]
+    return y * _over_pixels(o.w_scale, y.ndim)
 
 
 def finish(problem: Contraction, o: Operands[jax.Array], y: jax.Array) -> jax.Array:

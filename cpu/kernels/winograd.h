@@ -1,0 +1,242 @@
+// Winograd's F(2x2, 3x3) on codes; `jaxquant/winograd.py` gives the arithmetic.
+//
+// A row of the panel is a 4x4 tile of the input, gathered as a window with stride 2 and transformed
+// where it lies. Each of its positions is a product for the GEMM's micro-kernels. The top row is a
+// tile of zeros, whose sums take the zero points out of the others'.
+#pragma once
+
+#include "cpu/kernels/panel.h"
+#include "cpu/kernels/requantize.h"
+
+namespace jq::cpu {
+namespace {
+
+constexpr int kPositions = Winograd::kPositions;
+
+// The convolution whose windows are the tiles.
+inline Problem as_tiles(Problem p) {
+  for (Axis* axis : {&p.axes[1], &p.axes[2]}) {
+    axis->out = ceil_div(axis->out, 2);
+    axis->taps = 4;
+    axis->stride = 2;
+  }
+  return p;
+}
+
+class WinogradWorker final : public PanelWorker<Code> {
+ public:
+  WinogradWorker(const PanelPlan& plan, const Problem& layer) : PanelWorker(plan), layer_(layer) {
+    overwrites_panel_ = true;
+    std::fill_n(&sums_[0][0], kPositions * kPositionSize, 0);
+    std::fill_n(results_, 4 * kShortRows * kTileChannels, 0);
+  }
+
+ private:
+  static constexpr int kTiles = 2 * kShortRows;  // of a strip
+  // The extra cache line keeps the positions' sums out of each other's sets.
+  static constexpr int kPositionSize = kTiles * kTileChannels + kCacheLine / 4;
+  static constexpr int kBias = sizeof(Code) == 2 ? 32768 : 0;  // of `load_terms`
+
+  using Terms = Vector<Code>;
+
+  static JQ_ALWAYS_INLINE I32 load_terms(const Code* from) {
+    if constexpr (kBias) {
+      return widen(read<U16>(from) ^ uint16_t{kBias});
+    } else {
+      return widen(read<std::conditional_t<std::is_signed_v<Code>, I8, U8>>(from));
+    }
+  }
+
+  // To four neighbouring positions.
+  JQ_ALWAYS_INLINE void store_terms(Code* to, const F32* scaled) const {
+    const Bytes codes = round_to_bytes(scaled, 0) ^ static_cast<int8_t>(kCodeShift);
+    const auto terms = __builtin_convertvector(codes, Vector<Code, kPackedLanes>);
+    JQ_UNROLL_ALL
+    for (int i = 0; i < kPacked; ++i) {
+      write(to + i * span_, read<Terms>(reinterpret_cast<const Terms*>(&terms) + i));
+    }
+  }
+
+  static JQ_ALWAYS_INLINE void transform_line(I32& a, I32& b, I32& c, I32& d) {
+    const I32 sum = b + c;
+    a -= c;
+    d = b - d;
+    c -= b;
+    b = sum;
+  }
+
+  void finish_panel() override {
+    find_outputs();
+    for (int channel = 0; channel < p_.group_in; channel += kWidth) {
+      const int lanes = lanes_left(p_.group_in - channel);
+      F32 gains[kPositions], zeros[kPositions];
+      for (int i = 0; i < kPositions; ++i) {
+        const int64_t entry = int64_t{i} * p_.group_in + channel;
+        gains[i] = load_lanes<F32>(p_.winograd.x_gain, entry, lanes);
+        zeros[i] = load_lanes<F32>(p_.winograd.x_zero, entry, lanes);
+      }
+      for (int i = 0; i < kPositions; i += 4) store_terms(&panel_[i * span_ + channel], zeros + i);
+      for (int row = 0; row < rows_; ++row) {
+        transform_input(panel_row(row) + channel, input_zero(samples_[row]), gains, zeros);
+      }
+    }
+  }
+
+  JQ_ALWAYS_INLINE void transform_input(Code* tile, int zero, const F32* gains, const F32* zeros) {
+    I32 d[kPositions];
+    JQ_UNROLL_ALL
+    for (int x = 0; x < 4; ++x) {
+      JQ_UNROLL_ALL
+      for (int i = x; i < kPositions; i += 4) d[i] = load_terms(tile + i * span_);
+      transform_line(d[x], d[4 + x], d[8 + x], d[12 + x]);
+    }
+    JQ_UNROLL_ALL
+    for (int i = 0; i < kPositions; i += 4) {
+      transform_line(d[i], d[i + 1], d[i + 2], d[i + 3]);
+      if (i == 4) d[5] -= 4 * (zero + kBias);  // a constant cancels at every other position
+      F32 scaled[4];
+      JQ_UNROLL_ALL
+      for (int x = 0; x < 4; ++x) {
+        scaled[x] = multiply_add(to_float(d[i + x]), gains[i + x], zeros[i + x]);
+      }
+      store_terms(tile + i * span_, scaled);
+    }
+  }
+
+  // Lists the output pixels of the block's tiles. An odd size cuts off half of the last tile.
+  void find_outputs() {
+    const int64_t height = layer_.axes[1].out, width = layer_.axes[2].out;
+    const int64_t down = p_.axes[1].out, across = p_.axes[2].out;
+    int count = 0;
+    for (int row = 0; row < rows_; ++row) {
+      const int64_t line = pixels_[row] / across, sample = line / down;
+      const int64_t y = line % down * 2, x = pixels_[row] % across * 2;
+      tiles_[row] = {count, x + 1 < width, y + 1 < height};
+      for (int64_t i = y; i < std::min(y + 2, height); ++i) {
+        for (int64_t j = x; j < std::min(x + 2, width); ++j) {
+          out_pixels_[count] = (sample * height + i) * width + j;
+          out_samples_[count++] = samples_[row];
+        }
+      }
+    }
+    tiles_[rows_].first = count;
+  }
+
+  void run_tile() override {
+    const bool requantizes = may_requantize(layer_) && requantizer_.prepare(layer_, channels_);
+    for (int i = 0; i < channels_.columns(); ++i) {
+      for (int position = 0; position < kPositions; ++position) {
+        gains_[i][position] =
+            channels_.column(i).load(p_.winograd.gain, int64_t{position} * p_.out_channels);
+      }
+    }
+    for (int top = -1; top < rows_; top += kTiles) {
+      const int end = std::min(top + kTiles, rows_);
+      multiply_strip(top, end - top);
+      for (int row = std::max(top, 0); row < end; row += kShortRows) {
+        const int last = std::min(row + kShortRows, end), first = tiles_[row].first;
+        for (int i = 0; i < channels_.columns(); ++i) transform_output(i, top, row, last);
+        const Rows rows{out_pixels_ + first, out_samples_ + first, tiles_[last].first - first};
+        requantizes ? requantizer_.run(results_, rows.pixels, rows.count) : finish(rows);
+      }
+    }
+  }
+
+  void multiply_strip(int top, int height) {
+    constexpr int kTerms = block_terms(8);
+    for (int position = 0; position < kPositions; ++position) {
+      const int64_t begin = int64_t{position} * p_.weights.tap_pitch / kTerms;
+      const PanelLayout::Run run{begin, begin + span_ / kTerms};
+      depth_.runs = &run;
+      depth_.runs_end = &run + 1;
+      multiply<IntegerProduct<8>>(depth_, panel_row(top) + position * span_, height, weights_,
+                                  slabs_, unused_, sums_[position]);
+      for (int i = 0; i < kColumns && top < 0; ++i) {
+        excess_[i][position] = read<U32>(sums_[position] + i * kWidth);
+      }
+    }
+  }
+
+  JQ_ALWAYS_INLINE void transform_output(int column, int top, int begin, int end) {
+    const F32* gains = gains_[column];
+    const U32* excess = excess_[column];
+    for (int row = begin; row < end; ++row) {
+      const int place = (row - top) * kTileChannels + column * kWidth;
+      const auto sum = [&](int i) __attribute__((always_inline)) {
+        return to_float(I32(read<U32>(sums_[i] + place) - excess[i]));
+      };
+      F32 upper[4], lower[4];
+      JQ_UNROLL_ALL
+      for (int x = 0; x < 4; ++x) {
+        const F32 b = sum(4 + x) * gains[4 + x], c = sum(8 + x) * gains[8 + x];
+        upper[x] = multiply_add(sum(x), gains[x], b + c);
+        lower[x] = multiply_add(sum(12 + x), -gains[12 + x], b - c);
+      }
+      const Tile tile = tiles_[row];
+      float* out = results_ + (tile.first - tiles_[begin].first) * kTileChannels + column * kWidth;
+      const auto emit = [&](const F32* line) __attribute__((always_inline)) {
+        write(out, line[0] + line[1] + line[2]);
+        if (tile.is_wide) write(out += kTileChannels, line[1] - line[2] - line[3]);
+        out += kTileChannels;
+      };
+      emit(upper);
+      if (tile.is_tall) emit(lower);
+    }
+  }
+
+  void finish(const Rows rows) const {
+    for (int i = 0; i < channels_.columns(); ++i) {
+      const F32 scale = channels_.column(i).load(p_.w_scale);
+      F32 totals[4 * kShortRows];
+      for (int row = 0; row < rows.count; ++row) {
+        totals[row] = read<F32>(results_ + row * kTileChannels + i * kWidth) * scale;
+      }
+      finish_column(layer_, channels_.column(i), rows, totals);
+    }
+  }
+
+  struct Tile {
+    int first;  // of its pixels in `out_pixels_`
+    bool is_wide, is_tall;
+  };
+
+  alignas(kCacheLine) int32_t sums_[kPositions][kPositionSize];
+  alignas(kCacheLine) float results_[4 * kShortRows * kTileChannels];
+  F32 gains_[kColumns][kPositions];
+  U32 excess_[kColumns][kPositions];
+  Requantizer requantizer_;
+  Dequantization unused_[kTileSlabs];
+
+  const Problem& layer_;
+  const int64_t span_ = plan_.layouts[0].length / kPositions;  // of a position, in a row
+  Tile tiles_[kMostBlockRows + 1];
+  int64_t out_pixels_[4 * kMostBlockRows], out_samples_[4 * kMostBlockRows];
+};
+
+struct WinogradJob final : PanelPlan {
+  WinogradJob(const Problem& p, int available)
+      : PanelPlan(as_tiles(p), available, sizeof(Code), true), layer(p) {}
+  std::unique_ptr<Worker> worker() const override {
+    return std::make_unique<WinogradWorker>(*this, layer);
+  }
+
+  Problem layer;
+};
+
+std::unique_ptr<Job> plan_winograd(const Problem& p, int threads) {
+  const auto is_plain = [](const Axis& a, int taps) {
+    return a.taps == taps && a.stride == 1 && a.dilation == 1 && a.input_dilation == 1 && !a.flip;
+  };
+  require(p.axes[0].in == 1 && p.axes[0].out == 1 && is_plain(p.axes[0], 1) &&
+              is_plain(p.axes[1], 3) && is_plain(p.axes[2], 3) && p.group_in == p.in_channels,
+          "Winograd takes a 3x3 window with no stride, dilation or groups");
+  require(
+      is_code(p.x_type) && p.weights.bits == 8 && !p.w_unit && !is_compact(p.group_in) &&
+          p.epilogue.out_type != DType::kS32,
+      "Winograd takes codes with over 16 channels and plain int8 weights, and has no bare sums");
+  require_exact_sums(p);
+  return std::make_unique<WinogradJob>(p, threads);
+}
+
+}  // namespace
+}  // namespace jq::cpu
