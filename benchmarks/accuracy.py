@@ -26,7 +26,18 @@ def with_jaxquant(apply: Callable[..., Any], params: Any, calibration: Any, imag
         yield f"jaxquant {method} {rounding}", logits
 
 
-_TOOLS = {"jaxquant": with_jaxquant, "onnxruntime": with_onnx_runtime, "qwix": with_qwix}
+def with_winograd(apply: Callable[..., Any], params: Any, calibration: Any, images: Any) -> Results:
+    for name, scheme in (("direct", "w8a8"), ("winograd", jq.Scheme(winograd=True))):
+        qparams = jq.quantize_model(apply, params, [calibration], scheme, progress=False)
+        yield f"jaxquant {name}", jax.jit(jq.quantized(apply))(qparams, images)
+
+
+_TOOLS = {
+    "jaxquant": with_jaxquant,
+    "winograd": with_winograd,
+    "onnxruntime": with_onnx_runtime,
+    "qwix": with_qwix,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

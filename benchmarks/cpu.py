@@ -71,15 +71,17 @@ def _row(cells: Iterable[str]) -> None:
     print("|", " | ".join(cells), "|", flush=True)
 
 
-def print_table(title: str, timed: Iterable[tuple[str, Times]]) -> None:
+def print_table(
+    title: str, timed: Iterable[tuple[str, Times]], peers: Sequence[str] = PEERS
+) -> None:
     """Each peer's time comes with its ratio to ours."""
     print()
-    _row([title, f"{OURS}, µs", *PEERS])
-    _row(["---", *["--:"] * (1 + len(PEERS))])
-    ratios: dict[str, list[float]] = {peer: [] for peer in PEERS}
+    _row([title, f"{OURS}, µs", *peers])
+    _row(["---", *["--:"] * (1 + len(peers))])
+    ratios: dict[str, list[float]] = {peer: [] for peer in peers}
     for name, times in timed:
-        cells = dict.fromkeys(PEERS, "")
-        for peer in times.keys() & PEERS:
+        cells = dict.fromkeys(peers, "")
+        for peer in times.keys() & set(peers):
             ratios[peer].append(times[peer] / times[OURS])
             cells[peer] = f"{times[peer]:,.0f} ({ratios[peer][-1]:.2f})"
         _row([name, f"{times[OURS]:,.0f}", *cells.values()])

@@ -194,7 +194,9 @@ def report(
         weights = qparams.layers[recipe.name].weights
         scheme = _as_applied(recipe.scheme, weights)
         notes = {
-            obstacles.get(recipe.name, ""): scheme != recipe.scheme and recipe.name in obstacles,
+            # Calibration may have had smaller images than these.
+            obstacles.get(recipe.name, variants.TOO_SMALL): scheme != recipe.scheme
+            and (recipe.name in obstacles or not isinstance(encoding, Dynamic)),
             "skipping blocks would not pay": isinstance(weights, QWeight)
             and weights.sparsity == "blocks"
             and not weights.skipping,

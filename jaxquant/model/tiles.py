@@ -13,8 +13,10 @@ from jaxquant.reference.contraction import patches
 from jaxquant.weights import QWeight
 from jaxquant.winograd import POSITIONS, WinogradWeight
 
-# One channel's extremes rest on few samples, so other inputs pass them often.
-_HEADROOM = 1.25
+# One channel's extremes rest on few samples, so other inputs pass them often. A channel that was
+# quiet still gets half of the input's range, doubled along each axis on which a position adds.
+_HEADROOM = 2
+_LEAST_REACH = 127 * np.outer([1, 2, 1, 1], [1, 2, 1, 1]).reshape(POSITIONS, 1)
 _GAIN_STEPS = 256
 
 
@@ -45,8 +47,9 @@ def _input_tables(seen: TileStatistics, scale: float, zero: int) -> tuple[np.nda
     # No position can pass what four codes add up to, or two less two others.
     least, most = np.full((POSITIONS, 1), -510.0), np.full((POSITIONS, 1), 510.0)
     least[5], most[5] = 4 * (-128 - zero), 4 * (127 - zero)
-    lo = np.maximum(_HEADROOM * seen.lo.astype(np.float64) / scale, least)
-    hi = np.minimum(_HEADROOM * seen.hi.astype(np.float64) / scale, most)
+    lo, hi = (_HEADROOM * end.astype(np.float64) / scale for end in (seen.lo, seen.hi))
+    lo = np.maximum(np.minimum(lo, -_LEAST_REACH), least)
+    hi = np.minimum(np.maximum(hi, _LEAST_REACH), most)
     gain = np.floor(_GAIN_STEPS * 255 / np.maximum(hi - lo, 255)) / _GAIN_STEPS
     # Spare codes go to both sides, unless the range cannot go on there.
     lowest = np.clip((lo + hi - 255 / gain) / 2, least, most - 255 / gain)

@@ -1,11 +1,17 @@
 """Which layers can be sparse or take Winograd's form, where their scheme asks for that."""
 
+import math
 from collections import defaultdict
 
 from jaxquant import winograd
 from jaxquant.model.planning import Lookup, Plan
 from jaxquant.model.qmodel import Recipe
 from jaxquant.model.sites import Site
+
+# Layers this deep in a network see rare, large values, which no 8-bit range of theirs serves: in
+# ResNet-18 the three of 7x7 pixels would cost more accuracy than the other ten together.
+_WINOGRAD_FROM_PIXELS = 64
+TOO_SMALL = f"under {_WINOGRAD_FROM_PIXELS} output pixels, Winograd loses too much accuracy"
 
 
 def tied_layers(plan: Plan) -> set[str]:
@@ -31,9 +37,11 @@ def obstacles(plan: Plan) -> dict[str, str]:
             return "2:4 would prune its embedding too"
         if not recipe.scheme.winograd:
             return None
-        is_shared = bool(others) or loops[site] != tuple(site.weights.loops)
-        return winograd.obstacle(shape.axes, shape.groups, channels) or (
-            "Winograd weights suit one input scale, and these have several" if is_shared else None
-        )
+        if found := winograd.obstacle(shape.axes, shape.groups, channels):
+            return found
+        if others or loops[site] != tuple(site.weights.loops):
+            return "Winograd weights suit one input scale, and these have several"
+        pixels = math.prod(shape.problem.output_shape(shape.x_shape, 1)[1:])
+        return TOO_SMALL if pixels < _WINOGRAD_FROM_PIXELS else None
 
     return {r.name: found for r, sites in uses.items() if (found := obstacle(r, *sites))}
