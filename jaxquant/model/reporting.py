@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from tabulate import tabulate
 
 from jaxquant.model import activations, parameters
 from jaxquant.model.execution import QuantizedRun, call_layer, plan_model, quantize_dynamically
@@ -40,6 +39,8 @@ class Report(tuple[Row, ...]):
     """The rows, in program order. It prints as a table, and shows as one in a notebook."""
 
     def _table(self, style: str) -> str:
+        from tabulate import tabulate  # slower to import than all of jaxquant
+
         def cells(row: Row) -> list[str]:
             figures = zip((row.snr, row.total_snr, row.clipped), (".1f", ".1f", ".3%"), strict=True)
             numbers = ["" if x is None else format(x, spec) for x, spec in figures]
