@@ -36,6 +36,21 @@ def _clip_range(clip: Any, dtype: np.dtype) -> tuple[int, int]:
     )
 
 
+def _dimensions(leaf: Any) -> str:
+    # JAX also fills trees with specs and placeholders, which have no shape.
+    return f"[{','.join(map(str, leaf.shape)) if hasattr(leaf, 'shape') else leaf}]"
+
+
+def _brief(leaf: Any) -> str:
+    """A single number if it is known, and otherwise the type and shape."""
+    if not hasattr(leaf, "shape"):
+        return repr(leaf)
+    is_number = isinstance(leaf, jax.Array | np.ndarray | np.generic) and leaf.shape == ()
+    if is_number and (value := arguments.concrete(leaf)) is not None:
+        return f"{value.item():.4g}"
+    return f"{leaf.dtype}{_dimensions(leaf)}"
+
+
 class QParams:
     """An activation encoding: a value is `scale * (code - zero_point)`.
 
@@ -104,8 +119,11 @@ class QParams:
         return self.map(lambda leaf: arguments.with_rank(leaf, len(shape)))
 
     def __repr__(self) -> str:
-        clip = f", clip={self.clip}" if self.clip else ""
-        return f"QParams(scale={self.scale}, zero_point={self._zero}, dtype={self.dtype}{clip})"
+        return f"QParams({self._summary()}, dtype={self.dtype})"
+
+    def _summary(self) -> str:
+        zero = "" if self._zero is None else f", zero_point={_brief(self._zero)}"
+        return f"scale={_brief(self.scale)}{zero}{f', clip={self.clip}' if self.clip else ''}"
 
 
 @dataclass(frozen=True)
@@ -227,7 +245,7 @@ class QArray:
         raise TypeError("jaxquant.QArray: not a plain array; use .dequantize() or .codes.")
 
     def __repr__(self) -> str:
-        return f"QArray(codes={self.codes!r}, params={self.params})"
+        return f"QArray({self.dtype}{_dimensions(self.codes)}, {self.params._summary()})"
 
     def _rearranged(self, codes: jax.Array, fn: Callable[[Array], Array]) -> "QArray":
         return QArray.unchecked(codes, self.aligned_params.map(fn))

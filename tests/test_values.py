@@ -85,6 +85,21 @@ def test_values_are_pytrees_of_any_leaves():
     assert jax.jit(lambda d: d)(dynamic) == dynamic
 
 
+def test_reprs_are_one_short_line():
+    codes = np.zeros((64, 100), np.int8)
+    per_tensor, per_channel = jq.QParams(0.02, -128), jq.QParams(np.ones(100), None, clip=(-8, 7))
+    assert repr(per_tensor) == "QParams(scale=0.02, zero_point=-128, dtype=int8)"
+    q = jq.QArray(codes, per_tensor)
+    assert repr(q) == "QArray(int8[64,100], scale=0.02, zero_point=-128)"
+    assert (
+        repr(jq.QArray(codes, per_channel))
+        == "QArray(int8[64,100], scale=float32[100], clip=(-8, 7))"
+    )
+    traced = []
+    jax.jit(lambda q: traced.append(repr(q)))(q)
+    assert traced == ["QArray(int8[64,100], scale=float32[], zero_point=int32[])"]
+
+
 def test_codes_of_other_integer_types():
     params = jq.QParams(2, np.float64(1))
     for codes in ([-8, 7], np.array([-8, 7]), jnp.array([-8, 7], jnp.int4)):
