@@ -42,6 +42,8 @@ from jaxquant.values import Dynamic, QArray, QParams
 from jaxquant.weight_quantization import quantize_weights, regroup_transposed_weights
 from jaxquant.weights import QWeight
 
+__version__ = "0.2.0"
+
 __all__ = [
     "Dynamic",
     "QArray",

@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 
@@ -35,17 +36,23 @@ class Device:
 
 
 H100 = Device("cuda", 90, 132, 227 * 1024)
+_OLDEST_CAPABILITY = 80
 
 
 @functools.cache
-def device_for(platform: str) -> Device | None:
-    """The device to choose kernels for, or None if this build has no module for the platform.
-
-    A program that is lowered for CUDA on a machine without a GPU is tuned for the H100.
-    """
+def _load(platform: str) -> Device | str:
+    """Registers a platform's handlers. Gives its device, or else why no kernel can run on it."""
+    if platform not in ("cpu", "cuda"):
+        return f"jaxquant has no kernels for the {platform} platform"
     name = f"jaxquant._{platform}"
     if importlib.util.find_spec(name) is None:
-        return None
+        how = "on Linux, without JAXQUANT_CUDA=OFF"
+        if platform == "cpu":  # every build has it, so these are the bare sources
+            how = "and leave its source folder, or pass --editable"
+        return (
+            f"this installation of jaxquant has no kernels for the {platform} platform, since its "
+            f"module {name} is missing. To build it, install jaxquant with pip {how}"
+        )
     module = importlib.import_module(name)
     for target in TARGETS:
         xla_platform = "CUDA" if platform == "cuda" else platform
@@ -53,9 +60,39 @@ def device_for(platform: str) -> Device | None:
     if platform == "cpu":
         return Device("cpu")
     first = jax.local_devices()[0]
-    if first.platform != "gpu":
-        return H100
-    return Device("cuda", *module.describe_device(first.local_hardware_id))
+    return describe_gpu(module, first) if first.platform == "gpu" else H100
+
+
+def describe_gpu(module: Any, gpu: Any) -> Device | str:
+    """Asks the CUDA module about one of JAX's devices. A string says why it is of no use."""
+    try:
+        device = Device("cuda", *module.describe_device(gpu.local_hardware_id))
+    except ValueError as error:  # the module has its own CUDA runtime, perhaps newer than JAX's
+        return (
+            f"jaxquant's CUDA runtime cannot open the {gpu.device_kind} ({error}). "
+            "CUDA 13 needs version 580 or later of NVIDIA's driver"
+        )
+    if device.capability < _OLDEST_CAPABILITY:
+        return (
+            f"jaxquant's kernels need compute capability {_OLDEST_CAPABILITY / 10} or later, "
+            f"and the {gpu.device_kind} has {device.capability / 10}"
+        )
+    return device
+
+
+def device_for(platform: str) -> Device | None:
+    """The device to choose kernels for, or None if the platform has an `obstacle`.
+
+    A program that is lowered for CUDA on a machine without a GPU is tuned for the H100.
+    """
+    found = _load(platform)
+    return found if isinstance(found, Device) else None
+
+
+def obstacle(platform: str) -> str | None:
+    """Why no kernel can run on a platform, and what to do about it."""
+    found = _load(platform)
+    return found if isinstance(found, str) else None
 
 
 def instruction_sets() -> tuple[str, ...]:

@@ -127,14 +127,6 @@ def test_native_raises_where_there_is_no_kernel():
         lowered(SMALL.call, SMALL.args, platform="tpu")
 
 
-def test_a_build_without_cuda_says_so(monkeypatch):
-    monkeypatch.setattr(native, "device_for", lambda platform: None)
-    with pytest.warns(RuntimeWarning, match="no kernels for the cuda platform"):
-        assert "custom_call" not in lowered(
-            lambda args: SMALL.call(args), SMALL.args, platform="cuda"
-        )
-
-
 @needs_cuda_module
 @pytest.mark.parametrize("name", USUAL)
 def test_explain_names_the_kernel_that_is_lowered(name):

@@ -38,17 +38,12 @@ def device_for(platform: str, choice: Implementation) -> native.Device | None:
     """The device whose kernels run an op, or None where the reference does."""
     if choice == "reference" or (choice is None and platform not in ("cpu", "cuda")):
         return None
-    device = native.device_for(platform) if platform in ("cpu", "cuda") else None
+    device = native.device_for(platform)
     if device is None:
-        problem = f"this installation of jaxquant has no kernels for the {platform} platform"
+        problem = native.obstacle(platform)
         if choice is not None:
             raise RuntimeError(f'jaxquant.implementation("{choice}"): {problem}.')
-        needs = "on Linux with nvcc" if platform == "cuda" else "with pip"
-        warnings.warn(
-            f"{problem}, so the much slower reference runs. Reinstall it {needs}.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+        warnings.warn(f"The much slower reference runs: {problem}.", RuntimeWarning, stacklevel=2)
     elif platform == "cpu" and choice in native.INSTRUCTION_SETS:
         return replace(device, instruction_set=choice)
     return device
