@@ -1,11 +1,13 @@
 # Every target sets up .venv first, and rebuilds the extension modules if their sources changed.
 PYTHON ?= python3
-# ON fails the build on a missing nvcc or a register spill.
-STRICT ?= OFF
+# OFF leaves out the CUDA kernels, and with them most of the build's time.
+CUDA ?= ON
+# Requirements that pin JAX, such as "jax==0.10.2 jaxlib==0.10.2".
+JAX ?=
 
 BIN := .venv/bin
-INSTALLED := .venv/installed-strict-$(STRICT)
-CUDA_EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
+INSTALLED := .venv/installed-$(shell echo '$(CUDA) $(JAX)' | cksum | cut -d' ' -f1)
+CUDA_EXTRA := $(shell [ $(CUDA) = ON ] && nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
 NATIVE_SOURCES = $(shell find common cpu cuda tests \
     -name '*.h' -o -name '*.cc' -o -name '*.cuh' -o -name '*.cu')
 BUILD_INPUTS := pyproject.toml CMakeLists.txt jaxquant/kernels/table.py \
@@ -51,8 +53,8 @@ $(BIN)/pip:
 
 # Editable, because the source folder would otherwise hide the installed extension modules.
 $(INSTALLED): $(BUILD_INPUTS) | $(BIN)/pip
-	@echo "Building jaxquant. Its CUDA kernels take up to 15 minutes on two cores."
+	@echo "Building jaxquant. Its CUDA kernels take up to 15 minutes on two cores; CUDA=OFF skips them."
 	rm -f .venv/installed-*
-	$(BIN)/pip install --editable '.[test,lint$(CUDA_EXTRA)]' \
-	    --config-settings=cmake.define.JAXQUANT_STRICT=$(STRICT)
+	$(BIN)/pip install --editable '.[test,lint$(CUDA_EXTRA)]' $(JAX) \
+	    --config-settings=cmake.define.JAXQUANT_CUDA=$(CUDA)
 	touch $@

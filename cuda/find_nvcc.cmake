@@ -1,4 +1,4 @@
-# Sets CMAKE_CUDA_COMPILER to the system's nvcc, or else to the one from PyPI, if there is either.
+# Sets CMAKE_CUDA_COMPILER to the nvcc on the PATH, or else to PyPI's, if there is either.
 set(CMAKE_CUDA_ARCHITECTURES 80-real 80-virtual 90a-real)
 
 function(is_recent_nvcc result nvcc)
@@ -10,7 +10,8 @@ function(is_recent_nvcc result nvcc)
 endfunction()
 
 if(NOT CMAKE_CUDA_COMPILER)
-  find_program(nvcc NAMES $ENV{CUDACXX} nvcc VALIDATOR is_recent_nvcc NO_CACHE)
+  find_program(nvcc NAMES $ENV{CUDACXX} nvcc VALIDATOR is_recent_nvcc NO_CACHE
+               NO_CMAKE_SYSTEM_PATH)
   ask_python(wheel_root "import nvidia.cu13; print(nvidia.cu13.__path__[0])")
   if(nvcc)
     set(CMAKE_CUDA_COMPILER "${nvcc}")

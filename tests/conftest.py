@@ -38,7 +38,6 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu: needs a CUDA device")
     config.addinivalue_line("markers", "implementations(*names): as --implementations")
 
 

@@ -39,9 +39,11 @@ USUAL = {
 }
 SMALL = Case("dense", (2, 32), (32, 16), np.float32)
 
-needs_cuda_module = pytest.mark.skipif(
-    native.device_for("cuda") is None, reason="built without CUDA"
-)
+
+@pytest.fixture
+def for_the_h100(monkeypatch):
+    """Lowering needs a description of the device, and neither a GPU nor the CUDA module."""
+    monkeypatch.setattr(native, "device_for", {"cuda": native.H100}.get)
 
 
 def lowered(fn, *args, platform):
@@ -54,21 +56,21 @@ def operations(text):
     return [name for name in found if name not in ("reshape", "constant", "optimization_barrier")]
 
 
-@needs_cuda_module
+@pytest.mark.usefixtures("for_the_h100")
 @pytest.mark.parametrize("name", USUAL)
 def test_an_op_is_one_custom_call_on_cuda(name):
     case = USUAL[name]
     assert operations(lowered(case.call, case.args, platform="cuda")) == ["custom_call"]
 
 
-@needs_cuda_module
+@pytest.mark.usefixtures("for_the_h100")
 def test_the_input_and_the_result_are_fenced_but_not_the_weights():
     text = lowered(SMALL.call, SMALL.args, platform="cuda")
     fenced = re.findall(r"optimization_barrier %\w+ : tensor<(\w+)>", text)
     assert fenced == ["2x32xf32", "2x16xf32"]
 
 
-@needs_cuda_module
+@pytest.mark.usefixtures("for_the_h100")
 def test_python_scalars_add_no_kernel():
     def fn(codes, w, scale):
         return jq.dense(jq.QArray(codes, jq.QParams(0.1, 3)), w, out=jq.QParams(scale, -128)).codes
@@ -127,7 +129,7 @@ def test_native_raises_where_there_is_no_kernel():
         lowered(SMALL.call, SMALL.args, platform="tpu")
 
 
-@needs_cuda_module
+@pytest.mark.usefixtures("for_the_h100")
 @pytest.mark.parametrize("name", USUAL)
 def test_explain_names_the_kernel_that_is_lowered(name):
     case = USUAL[name]
