@@ -2,13 +2,16 @@
 
 import argparse
 import functools
+import itertools
 import os
+import resource
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +29,7 @@ from examples.networks import resnet
 # What was measured, jaxquant's figure, the figure that it is held against, and their unit.
 Row = tuple[str, float, float, str]
 
+_SCHEMES = {"int8": {}, "int4": {"bits": 4, "group_size": 128}}
 _IMPORT = """
 import time, jax
 start = time.perf_counter()
@@ -94,16 +98,27 @@ def compiling() -> Iterator[Row]:
         yield name, seconds(jq.quantized(resnet), qparams), seconds(resnet, params), "s"
 
 
+def _peak_bytes() -> int:
+    if counters := jax.devices()[0].memory_stats():  # a CPU has none
+        return counters["peak_bytes_in_use"]
+    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def _quantizing_peak(shape: tuple[int, int], dtype: str, scheme: str) -> Row:
+    """A peak cannot be reset, so this needs a new process."""
+    jq.quantize_weights(jnp.ones((32, 32)))  # starts the compiler
+    w = jnp.full(shape, 0.5, dtype).block_until_ready()
+    others = _peak_bytes() - w.nbytes
+    jax.block_until_ready(jq.quantize_weights(w, **_SCHEMES[scheme]))
+    return f"{dtype}{list(shape)} to {scheme}", (_peak_bytes() - others) / 1e6, w.nbytes / 1e6, "MB"
+
+
 def memory() -> Iterator[Row]:
-    """All the buffers that XLA assigns to `quantize_weights`, against its input alone"""
-    for shape in ((768, 3072), (8192, 28672)):
-        for dtype in (jnp.float32, jnp.bfloat16):
-            for name, options in (("int8", {}), ("int4", {"bits": 4, "group_size": 128})):
-                fn = jax.jit(functools.partial(jq.quantize_weights, **options))
-                used = fn.lower(jax.ShapeDtypeStruct(shape, dtype)).compile().memory_analysis()
-                given = used.argument_size_in_bytes
-                total = given + used.temp_size_in_bytes + used.output_size_in_bytes
-                yield f"{dtype.dtype}{list(shape)} to {name}", total / 1e6, given / 1e6, "MB"
+    """The peak memory of `quantize_weights`, input included, against the input alone"""
+    cases = [((2048, 4096), "float32", "int8")]
+    cases += itertools.product([(8192, 28672)], ("float32", "bfloat16"), _SCHEMES)
+    with ProcessPoolExecutor(len(cases), max_tasks_per_child=1) as pool:
+        yield from pool.map(_quantizing_peak, *zip(*cases, strict=True))
 
 
 def _round_trip(name: str, tree: Any, folder: Path) -> Iterator[Row]:
@@ -128,16 +143,17 @@ def files() -> Iterator[Row]:
     """Warm `save` and `load`, against safetensors on the same tensors, from and to the device"""
     with tempfile.TemporaryDirectory() as folder:
         for shape in ((256, 256), (4096, 4096)):
-            for name, options in (("int8", {}), ("int4", {"bits": 4, "group_size": 128})):
+            for name, options in _SCHEMES.items():
                 tree = [jq.quantize_weights(_normal(*shape), **options)] * 8
                 yield from _round_trip(f"8 x {name}{list(shape)}", tree, Path(folder))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    known = {fn.__name__: fn for fn in (importing, eager, memory, files, compiling)}
+    known = {fn.__name__: fn for fn in (importing, memory, eager, files, compiling)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.interfaces", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=known, default=list(known))
     chosen = parser.parse_args(argv).only
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # other processes share the GPU
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}")
     for name in chosen:
         print(f"\n{known[name].__doc__}:")

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import SingleDeviceSharding
 
 from jaxquant import arguments, pruning
 from jaxquant.arguments import Array
@@ -14,6 +15,7 @@ from jaxquant.weight_format import Format, check_layout, check_sparsity, make_fo
 from jaxquant.weights import QWeight, build_sharded, pack_weights
 
 _SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
+_LARGE, _PIECES = 2**24, 64
 
 
 def quantize_weights(
@@ -40,7 +42,7 @@ def quantize_weights(
     w = arguments.as_float(op, "w", w, " For integer codes, use QWeight.from_codes.")
     check_sparsity(op, sparsity, bool(symmetric))
     form = make_format(op, w.shape, layout, bits, group_size, sparsity)
-    weights = _quantize(w, form, bool(symmetric) or w.size == 0)
+    weights = _quantize_in_pieces(w, form, bool(symmetric) or w.size == 0)
     scale = arguments.concrete(weights.scale)
     if scale is not None and not np.isfinite(scale).all():
         channel = np.nonzero(~np.isfinite(scale))[1][0]
@@ -48,6 +50,37 @@ def quantize_weights(
             f"jaxquant.{op}: w must be finite in float32, but output channel {channel} is not."
         )
     return weights
+
+
+def _quantize_in_pieces(w: Array, form: Format, symmetric: bool) -> QWeight:
+    """XLA's temporaries can outgrow the weights, so large ones go a few channels at a time."""
+    is_in_one_place = isinstance(w, np.ndarray) or (
+        not isinstance(w, jax.core.Tracer) and isinstance(w.sharding, SingleDeviceSharding)
+    )
+    pieces = math.gcd(form.out_pieces(), _PIECES)
+    if not is_in_one_place or w.size < _LARGE or pieces == 1:
+        return _quantize(w, form, symmetric)
+    whole = _quantize.eval_shape(w, form, symmetric)
+    weights = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), whole)
+    width = form.out_channels // pieces
+    for index in range(pieces):
+        columns = slice(index * width, (index + 1) * width)
+        part = w[tuple(columns if axis == "O" else slice(None) for axis in form.layout)]
+        part = _quantize(part, form.resized(form.in_channels, width), symmetric)
+        # Waiting keeps the pieces from piling up.
+        weights = jax.block_until_ready(_with_piece(weights, part, index))
+    return weights
+
+
+@jax.jit(donate_argnums=0)
+def _with_piece(weights: QWeight, piece: QWeight, index: int) -> QWeight:
+    def place(leaf: jax.Array, part: jax.Array, spec: Any) -> jax.Array:
+        axis = tuple(spec).index("out")
+        return jax.lax.dynamic_update_slice_in_dim(leaf, part, index * part.shape[axis], axis)
+
+    trees = weights, piece, weights.partition_specs(outputs="out")
+    leaves = map(place, *map(jax.tree.leaves, trees))
+    return jax.tree.unflatten(jax.tree.structure(weights), leaves)
 
 
 def _usable(scale: jax.Array, is_flat: jax.Array, magnitude: jax.Array, steps: int) -> jax.Array:
