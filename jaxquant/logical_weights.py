@@ -8,18 +8,24 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxquant import packing
 from jaxquant.weight_format import Format
 from jaxquant.weights import QWeight, assemble, over_stack
 
 
-@jax.jit
-def to_arrays(w: QWeight) -> dict[str, jax.Array]:
-    """4-bit codes are flattened, two to a byte, low nibble first."""
+@jax.jit  # with the tables among its results, XLA:CPU would transpose these ten times as slowly
+def _stored_codes(w: QWeight) -> jax.Array:
     codes = w.codes
     if w.bits == 4:
         nibbles = codes.reshape(*w.stack_shape, math.prod(w.format.shape)).astype(jnp.uint8) & 15
         nibbles = jnp.pad(nibbles, [(0, 0)] * len(w.stack_shape) + [(0, nibbles.shape[-1] % 2)])
         codes = nibbles[..., 0::2] | (nibbles[..., 1::2] << 4)
+    return codes
+
+
+def to_arrays(w: QWeight) -> dict[str, jax.Array]:
+    """4-bit codes are flattened, two to a byte, low nibble first."""
+    codes = _stored_codes(w)
     zero = None if w.signed_zero is None else w.zero_point
     view = {"codes": codes, "scale": w.scale, "zero_point": zero, "offset": w.offset}
     return {name: array for name, array in view.items() if array is not None}
@@ -44,8 +50,7 @@ def from_arrays(arrays: dict[str, Any], form: Format) -> QWeight:
     codes, stack = arrays["codes"], arrays["scale"].shape[:-2]
     if form.bits == 4:
         codes = codes if form.unsigned else jax.lax.bitcast_convert_type(codes, jnp.int8)
-        pairs = jnp.stack([(codes << 4) >> 4, codes >> 4], axis=-1)
-        codes = pairs.reshape(*stack, 2 * codes.shape[-1])
+        codes = packing.nibbles(codes).reshape(*stack, 2 * codes.shape[-1])
         codes = codes[..., : math.prod(form.shape)].reshape(stack + form.shape)
     build = over_stack(functools.partial(assemble, form=form), len(stack))
     return build(codes, arrays["scale"], arrays.get("zero_point"), arrays.get("offset"))

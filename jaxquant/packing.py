@@ -37,6 +37,12 @@ def _step_order(bits: int) -> tuple[int, ...]:
     return (0, 1, 2, *(3 + axis for axis in _ORDER[bits]))
 
 
+def nibbles(stored: jax.Array) -> jax.Array:
+    """The low and the high half of each byte along a new last axis, signed if the bytes are."""
+    shifts = jnp.array([4, 0], stored.dtype).reshape((1,) * stored.ndim + (2,))
+    return (stored[..., None] << shifts) >> 4
+
+
 def pack(codes: jax.Array, bits: int) -> jax.Array:
     """Packs signed int8 codes of shape `[out, *taps, in]`."""
     out, *taps, channels = codes.shape
@@ -58,7 +64,7 @@ def unpack(packed: jax.Array, shape: tuple[int, ...], bits: int) -> jax.Array:
     slabs, runs, steps, _ = packed.shape
     tiles = jax.lax.bitcast_convert_type(packed, jnp.int8)
     if bits == 4:
-        tiles = jnp.stack([(tiles << 4) >> 4, tiles >> 4], axis=-1)
+        tiles = nibbles(tiles)
     order = _step_order(bits)
     tiles = tiles.reshape(slabs, runs, steps, *(_SPLIT[bits][axis] for axis in _ORDER[bits]))
     tiles = tiles.transpose([order.index(axis) for axis in range(len(order))])

@@ -315,8 +315,9 @@ def assemble(codes: Array, *tables: Array | None, form: Format) -> QWeight:
         # Traced values cannot raise an error, so those out of range show as NaN results.
         half = 2 ** (form.bits - 1)
         for given in (codes,) if zero is None else (codes, zero):
-            signed = given.astype(jnp.int32) - form.shift
-            scale = jnp.where(((signed >= -half) & (signed < half)).all(), scale, jnp.nan)
+            ends = jnp.stack([given.min(initial=0), given.max(initial=0)]).astype(jnp.int32)
+            fits = (ends[0] >= form.shift - half) & (ends[1] < form.shift + half)
+            scale = jnp.where(fits, scale, jnp.nan)
         if form.sparsity == "2:4":
             crowded = pruning.crowded_quads(codes.transpose(form.order) != form.shift)
             scale = jnp.where(crowded.any(), jnp.nan, scale)
