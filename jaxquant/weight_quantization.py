@@ -6,9 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import SingleDeviceSharding
 
-from jaxquant import arguments, pruning
+from jaxquant import arguments, meshes, pruning
 from jaxquant.arguments import Array
 from jaxquant.epilogue import divide, requantize
 from jaxquant.weight_format import Format, check_layout, check_sparsity, make_format
@@ -54,8 +53,8 @@ def quantize_weights(
 
 def _quantize_in_pieces(w: Array, form: Format, symmetric: bool) -> QWeight:
     """XLA's temporaries can outgrow the weights, so large ones go a few channels at a time."""
-    is_in_one_place = isinstance(w, np.ndarray) or (
-        not isinstance(w, jax.core.Tracer) and isinstance(w.sharding, SingleDeviceSharding)
+    is_in_one_place = isinstance(w, np.ndarray) or not (
+        isinstance(w, jax.core.Tracer) or len(w.devices()) > 1 or any(meshes.spec_of(w))
     )
     pieces = math.gcd(form.out_pieces(), _PIECES)
     if not is_in_one_place or w.size < _LARGE or pieces == 1:
