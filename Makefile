@@ -17,10 +17,14 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt jaxquant/kernels/table.py \
 CPU_TESTS := --implementations=cpu $(addprefix tests/test_,cpu_kernels.py contractions.py \
     contraction_hard_cases.py contraction_properties.py binary.py quantize.py pooling.py)
 
-.PHONY: demo test test-sanitized test-neon lint install clean
+.PHONY: demo notebooks test test-sanitized test-neon lint install clean
 
 demo: install
 	$(BIN)/python -m examples.resnet
+
+notebooks: install
+	$(BIN)/pip install ipywidgets jupyterlab
+	$(BIN)/jupyter lab notebooks
 
 test: install
 	$(BIN)/python -m pytest $(PYTEST_FLAGS)

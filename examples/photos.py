@@ -52,6 +52,11 @@ def _centre(path: Path) -> Image.Image:
     return image.resize((_SIZE, _SIZE), Image.Resampling.BICUBIC, box)
 
 
+def to_show(images: np.ndarray) -> np.ndarray:
+    """Undoes the normalization of `load`."""
+    return np.clip(np.asarray(images) * _DEVIATION + _MEAN, 0, 1)
+
+
 def load(paths: Iterable[Path]) -> np.ndarray:
     """A normalized, channels-last batch."""
     pixels = np.stack([np.asarray(_centre(path)) for path in paths])

@@ -41,6 +41,12 @@ BRANCH_DILATIONS = ((1, 2), (2, 6), (3, 12))
 SCHEMES = ["w8", "w8a8", "w8a8-dynamic", "w4"]
 
 
+def load_voice(folder: Path | None) -> tuple[onnx.ModelProto, dict[str, Any]]:
+    """The model and its configuration."""
+    config = json.loads(model_file(folder, REPOSITORY, f"{VOICE}.json").read_text("utf-8"))
+    return onnx.load(model_file(folder, REPOSITORY, VOICE)), config
+
+
 def load_decoder(voice: onnx.ModelProto) -> dict[str, Any]:
     """The decoder's parameters, with kernels `[out, taps, in]`, which are quickest on a GPU."""
 
@@ -130,8 +136,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add_shared_options(parser, "folder")
     args = parser.parse_args(argv)
 
-    voice = onnx.load(model_file(args.model, REPOSITORY, VOICE))
-    config = json.loads(model_file(args.model, REPOSITORY, f"{VOICE}.json").read_text("utf-8"))
+    voice, config = load_voice(args.model)
     latents = np.load(args.latents) if args.latents else run_voice(voice, config, args.phonemes)[0]
     latents = jnp.asarray(latents)
     params, rate = load_decoder(voice), config["audio"]["sample_rate"]

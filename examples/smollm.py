@@ -52,8 +52,20 @@ def random_params(layers: int) -> Params:
     )
 
 
+def with_adapters(params: Params, adapters: dict[str, tuple[jax.Array, jax.Array]]) -> Params:
+    """Gives the layers at paths such as "layers.0.mlp.up_proj" a low-rank term each (LoRA)."""
+    params = jax.tree.map(lambda leaf: leaf, params)  # new dicts around the same arrays
+    for path, pair in adapters.items():
+        functools.reduce(dict.__getitem__, path.split("."), params)["adapter"] = pair
+    return params
+
+
 def _linear(layer: Params, x: jax.Array) -> jax.Array:
-    return x @ layer["weight"].T
+    y = x @ layer["weight"].T
+    if "adapter" not in layer:
+        return y
+    down, up = layer["adapter"]
+    return y + x @ down @ up
 
 
 def _norm(layer: Params, x: jax.Array) -> jax.Array:

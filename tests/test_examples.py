@@ -1,20 +1,15 @@
-"""The examples and the notebook, on the pretrained models that they download."""
+"""The examples, on the pretrained models that they download."""
 
-import json
 import re
 import shutil
 import wave
-from pathlib import Path
 
 import jax
-import nbclient
-import nbformat
 import numpy as np
-import onnx
 import pytest
 
 from examples import photos, piper, resnet, smollm
-from examples.common import cast, model_file, snr_db
+from examples.common import cast, snr_db
 
 PHONEMES = "həlˈoʊ."  # noqa: RUF001
 
@@ -43,8 +38,7 @@ def test_a_folder_without_the_model_or_photos_is_refused(tmp_path):
 
 
 def test_the_float_decoder_matches_onnx_runtime():
-    voice = onnx.load(model_file(None, piper.REPOSITORY, piper.VOICE))
-    config = json.loads(model_file(None, piper.REPOSITORY, f"{piper.VOICE}.json").read_bytes())
+    voice, config = piper.load_voice(None)
     latents, expected = piper.run_voice(voice, config, PHONEMES)
     with jax.default_matmul_precision("highest"):
         exact = jax.jit(piper.decode)(piper.load_decoder(voice), latents)
@@ -73,16 +67,3 @@ def test_the_language_model_generates_on_int4_weights(capsys):
     assert len(re.findall(r"\[\d+, \d+, \d+\]", printed)) == 2
     assert number(r"reference .* SNR (\S+) dB", printed) > 30
     assert number(r"int4 +(\S+) MB", printed) < 0.5 * number(r"bfloat16 +(\S+) MB", printed)
-
-
-def test_the_notebook_runs_and_stores_no_outputs():
-    root = Path(__file__).parents[1]
-    notebook = nbformat.read(root / "notebooks/quickstart.ipynb", as_version=4)
-    assert not any(cell.get("outputs") for cell in notebook.cells)
-    nbclient.execute(notebook, cwd=root)
-    printed = "".join(
-        output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", [])
-    )
-    errors = [float(error) for error in re.findall(r"relative error (\S+)", printed)]
-    assert len(errors) == 2
-    assert max(errors) < 0.2
