@@ -9,6 +9,7 @@ import numpy as np
 
 # An array that may still be on the host, where its values can be read at trace time.
 Array = Any
+Shape = tuple[int, ...]
 
 FLOAT_DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
 CODE_DTYPES = (np.dtype(np.int8), np.dtype(np.uint8))
@@ -20,6 +21,10 @@ def is_float(dtype: Any) -> bool:
 
 def is_integer(dtype: Any) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.integer))
+
+
+def describe(array: Array) -> str:
+    return f"{array.dtype}[{','.join(map(str, array.shape))}]"
 
 
 def as_array(op: str, name: str, value: Any) -> Array:

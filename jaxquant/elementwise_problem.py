@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxquant.arguments import Shape
 from jaxquant.epilogue import IDENTITY
 from jaxquant.problem import Activation, Axis
-from jaxquant.values import QParams, Shape
+from jaxquant.values import QParams
 
 ARITHMETIC = (
     "add",

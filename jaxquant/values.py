@@ -9,10 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant import arguments, meshes, pytrees
-from jaxquant.arguments import Array
-
-Shape = tuple[int, ...]
+from jaxquant import arguments, meshes, pytrees, rearranging
+from jaxquant.arguments import Array, Shape
 
 
 def _code_dtype(op: str, dtype: Any) -> np.dtype:
@@ -36,19 +34,14 @@ def _clip_range(clip: Any, dtype: np.dtype) -> tuple[int, int]:
     )
 
 
-def _dimensions(leaf: Any) -> str:
-    # JAX also fills trees with specs and placeholders, which have no shape.
-    return f"[{','.join(map(str, leaf.shape)) if hasattr(leaf, 'shape') else leaf}]"
-
-
 def _brief(leaf: Any) -> str:
     """A single number if it is known, and otherwise the type and shape."""
-    if not hasattr(leaf, "shape"):
+    if not hasattr(leaf, "shape"):  # JAX also fills trees with specs and placeholders
         return repr(leaf)
     is_number = isinstance(leaf, jax.Array | np.ndarray | np.generic) and leaf.shape == ()
     if is_number and (value := arguments.concrete(leaf)) is not None:
         return f"{value.item():.4g}"
-    return f"{leaf.dtype}{_dimensions(leaf)}"
+    return arguments.describe(leaf)
 
 
 class QParams:
@@ -218,22 +211,24 @@ class QArray:
             shape, spec = list(leaf.shape), list(meshes.spec_of(leaf))
             shape[axis], spec[axis] = self.shape[axis], sharding.spec[axis]
             if spec[axis] is None:
-                return _broadcast(leaf, tuple(shape))
+                return rearranging.broadcast(leaf, tuple(shape))
             return jnp.broadcast_to(leaf, shape, out_sharding=sharding.update(spec=jax.P(*spec)))
 
         return self._rearranged(self.codes, repeat)
 
     def reshape(self, *shape: Any) -> "QArray":
         codes = self.codes.reshape(*shape)
-        return self._rearranged(codes, lambda leaf: _reshape(leaf, self.shape, codes.shape))
+        return self._rearranged(
+            codes, lambda leaf: rearranging.reshape(leaf, self.shape, codes.shape)
+        )
 
     def transpose(self, *axes: Any) -> "QArray":
         return self._rearranged(self.codes.transpose(*axes), lambda leaf: leaf.transpose(*axes))
 
     def __getitem__(self, index: Any) -> "QArray":
-        entries = _index_entries(index)
+        entries = rearranging.index_entries(index)
         codes = self.codes[entries]
-        return self._rearranged(codes, lambda leaf: _index(leaf, entries))
+        return self._rearranged(codes, lambda leaf: rearranging.index(leaf, entries))
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -245,7 +240,8 @@ class QArray:
         raise TypeError("jaxquant.QArray: not a plain array; use .dequantize() or .codes.")
 
     def __repr__(self) -> str:
-        return f"QArray({self.dtype}{_dimensions(self.codes)}, {self.params._summary()})"
+        codes = arguments.describe(self) if hasattr(self.codes, "shape") else self.codes
+        return f"QArray({codes}, {self.params._summary()})"
 
     def _rearranged(self, codes: jax.Array, fn: Callable[[Array], Array]) -> "QArray":
         return QArray.unchecked(codes, self.aligned_params.map(fn))
@@ -274,66 +270,6 @@ def _squeeze(leaf: Any) -> Any:
     if not isinstance(leaf, jax.Array | np.ndarray) or any(n != 1 for n in leaf.shape[:-1]):
         return leaf
     return arguments.with_rank(leaf, 0 if leaf.size == 1 else 1)
-
-
-def _broadcast(leaf: Array, shape: Shape) -> Array:
-    """Keeps host values on the host, where a zero point of 0 stays recognizable."""
-    on_host = isinstance(leaf, np.ndarray) and all(isinstance(n, int) for n in shape)
-    return (np if on_host else jnp).broadcast_to(leaf, shape)
-
-
-def _matching_runs(old: Shape, new: Shape) -> Iterator[tuple[Shape, Shape]]:
-    """Cuts the two shapes of a reshape into the shortest runs of axes of equal size."""
-    while old or new:
-        i, j = next(
-            (i, j)
-            for i in range(len(old) + 1)
-            for j in range(len(new) + 1)
-            if i + j
-            and math.prod(old[:i]) == math.prod(new[:j])
-            and math.prod(old[i:]) == math.prod(new[j:])
-        )
-        yield old[:i], new[:j]
-        old, new = old[i:], new[j:]
-
-
-def _reshape(leaf: Array, old: Shape, new: Shape) -> Array:
-    """Follows a reshape of the codes, growing only along the runs in which `leaf` varies."""
-    before: Shape = ()
-    after: Shape = ()
-    for old_run, new_run in _matching_runs(old, new):
-        varies = any(n != 1 for n in leaf.shape[len(before) : len(before) + len(old_run)])
-        before += old_run if varies else (1,) * len(old_run)
-        after += new_run if varies else (1,) * len(new_run)
-    return _broadcast(leaf, before).reshape(after)
-
-
-def _index_entries(index: Any) -> tuple[Any, ...]:
-    """Spells an index out so that each entry but None and `...` consumes one axis."""
-    entries: list[Any] = []
-    for entry in index if isinstance(index, tuple) else (index,):
-        entry = np.asarray(entry) if isinstance(entry, list) else entry
-        is_mask = getattr(entry, "dtype", None) == np.bool_
-        entries += jnp.nonzero(entry) if is_mask else [entry]
-    return tuple(entries)
-
-
-def _index(leaf: Array, entries: tuple[Any, ...]) -> Array:
-    """Follows an indexing of the codes, leaving size 1 where `leaf` does not vary."""
-    skipped = leaf.ndim - sum(entry is not None and entry is not ... for entry in entries)
-    axis, own = 0, []
-    for entry in entries:
-        if entry is None or entry is ...:
-            axis += skipped if entry is ... else 0
-        else:
-            if leaf.shape[axis] == 1:
-                first = np.zeros((1,) * np.ndim(entry), np.int32)
-                entry = slice(None) if isinstance(entry, slice) else first
-            elif not isinstance(entry, slice):
-                leaf = jnp.asarray(leaf)  # the entry may be traced, or out of bounds
-            axis += 1
-        own.append(entry)
-    return leaf[tuple(own)]
 
 
 pytrees.register(

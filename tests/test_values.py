@@ -76,7 +76,7 @@ def test_values_are_pytrees_of_any_leaves():
         "float32",
         "int32",
     ]
-    assert "uint8" in repr(jax.tree.map(lambda _: object(), q))
+    assert repr(jax.tree.map(lambda _: 0, q)) == "QArray(0, scale=0, zero_point=0, clip=(0, 15))"
     assert len(jax.tree.leaves(jq.QParams(0.5, None))) == 1
     restored = pickle.loads(pickle.dumps(q))
     assert restored.params.code_range == (0, 15)

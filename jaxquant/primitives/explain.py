@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
+from jaxquant import arguments
 from jaxquant.primitives import selection, sharding
 from jaxquant.primitives.base import QuantizedPrimitive
 
@@ -38,7 +39,7 @@ _rows: ContextVar[list[Row] | None] = ContextVar("rows", default=None)
 
 
 def describe(*arrays: Any) -> str:
-    return ", ".join(f"{array.dtype}[{','.join(map(str, array.shape))}]" for array in arrays)
+    return ", ".join(map(arguments.describe, arrays))
 
 
 def record(op: str, operands: str, choice: Any = None) -> None:
