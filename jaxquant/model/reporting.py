@@ -76,7 +76,7 @@ class Report(tuple[Row, ...]):
         axes.plot(so_far, range(len(rows)), "k.-", label="the model so far")
         axes.set_yticks(range(len(rows)), [row.layer for row in rows], parse_math=False)
         axes.set(xlabel="signal-to-noise ratio (dB)", ylim=(len(rows), -1))
-        axes.legend()
+        axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
         return axes
 
 
