@@ -19,15 +19,8 @@ import onnxruntime
 from jax import lax
 
 import jaxquant as jq
-from examples.common import (
-    add_shared_options,
-    cast,
-    compare_with_reference,
-    model_file,
-    nested,
-    print_cost,
-    snr_db,
-)
+from examples.command_line import add_shared_options, compare_with_reference, print_cost
+from examples.common import cast, model_file, nested, snr_db
 
 REPOSITORY = "rhasspy/piper-voices"
 VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"

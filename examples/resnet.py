@@ -12,14 +12,8 @@ import numpy as np
 
 import jaxquant as jq
 from examples import photos
-from examples.common import (
-    add_shared_options,
-    cast,
-    compare_with_reference,
-    model_file,
-    print_cost,
-    snr_db,
-)
+from examples.command_line import add_shared_options, compare_with_reference, print_cost
+from examples.common import cast, model_file, snr_db
 from examples.networks import NETWORKS, load_params
 
 

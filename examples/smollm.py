@@ -14,7 +14,8 @@ from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
 import jaxquant as jq
-from examples.common import cast, compare_with_reference, in_package, model_file, nested, print_cost
+from examples.command_line import compare_with_reference, print_cost
+from examples.common import cast, in_package, model_file, nested
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYERS, WIDTH, HIDDEN, VOCABULARY, HEAD, KEY_HEADS = 30, 576, 1536, 49152, 64, 3
