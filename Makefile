@@ -1,11 +1,13 @@
 # Every target sets up .venv first, and rebuilds the extension modules if their sources changed.
 PYTHON ?= python3
-# ON fails the build on a missing nvcc or a register spill.
-STRICT ?= OFF
+# OFF leaves out the CUDA kernels, and with them most of the build's time.
+CUDA ?= ON
+# Requirements that pin JAX, such as "jax==0.10.2 jaxlib==0.10.2".
+JAX ?=
 
 BIN := .venv/bin
-INSTALLED := .venv/installed-strict-$(STRICT)
-CUDA_EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
+INSTALLED := .venv/installed-$(shell echo '$(CUDA) $(JAX)' | cksum | cut -d' ' -f1)
+CUDA_EXTRA := $(shell [ $(CUDA) = ON ] && nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
 NATIVE_SOURCES = $(shell find common cpu cuda tests \
     -name '*.h' -o -name '*.cc' -o -name '*.cuh' -o -name '*.cu')
 BUILD_INPUTS := pyproject.toml CMakeLists.txt jaxquant/kernels/table.py \
@@ -15,10 +17,14 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt jaxquant/kernels/table.py \
 CPU_TESTS := --implementations=cpu $(addprefix tests/test_,cpu_kernels.py contractions.py \
     contraction_hard_cases.py contraction_properties.py binary.py quantize.py pooling.py)
 
-.PHONY: demo test test-sanitized test-neon lint install clean
+.PHONY: demo notebooks test test-sanitized test-neon lint install clean
 
 demo: install
 	$(BIN)/python -m examples.resnet
+
+notebooks: install
+	$(BIN)/pip install ipywidgets jupyterlab
+	$(BIN)/jupyter lab notebooks
 
 test: install
 	$(BIN)/python -m pytest $(PYTEST_FLAGS)
@@ -51,8 +57,8 @@ $(BIN)/pip:
 
 # Editable, because the source folder would otherwise hide the installed extension modules.
 $(INSTALLED): $(BUILD_INPUTS) | $(BIN)/pip
-	@echo "Building jaxquant. Its CUDA kernels take up to 15 minutes on two cores."
+	@echo "Building jaxquant. Its CUDA kernels take up to 15 minutes on two cores; CUDA=OFF skips them."
 	rm -f .venv/installed-*
-	$(BIN)/pip install --editable '.[test,lint$(CUDA_EXTRA)]' \
-	    --config-settings=cmake.define.JAXQUANT_STRICT=$(STRICT)
+	$(BIN)/pip install --editable '.[test,lint$(CUDA_EXTRA)]' $(JAX) \
+	    --config-settings=cmake.define.JAXQUANT_CUDA=$(CUDA)
 	touch $@

@@ -19,15 +19,8 @@ import onnxruntime
 from jax import lax
 
 import jaxquant as jq
-from examples.common import (
-    add_shared_options,
-    cast,
-    compare_with_reference,
-    model_file,
-    nested,
-    print_cost,
-    snr_db,
-)
+from examples.command_line import add_shared_options, compare_with_reference, print_cost
+from examples.common import cast, model_file, nested, snr_db
 
 REPOSITORY = "rhasspy/piper-voices"
 VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
@@ -39,6 +32,12 @@ CALIBRATION_PHONEMES = "ðə kwˈɪk bɹˈaʊn fˈɑːks dʒˈʌmps ˌoʊvɚ ð�
 UPSAMPLING = (8, 8, 4)
 BRANCH_DILATIONS = ((1, 2), (2, 6), (3, 12))
 SCHEMES = ["w8", "w8a8", "w8a8-dynamic", "w4"]
+
+
+def load_voice(folder: Path | None) -> tuple[onnx.ModelProto, dict[str, Any]]:
+    """The model and its configuration."""
+    config = json.loads(model_file(folder, REPOSITORY, f"{VOICE}.json").read_text("utf-8"))
+    return onnx.load(model_file(folder, REPOSITORY, VOICE)), config
 
 
 def load_decoder(voice: onnx.ModelProto) -> dict[str, Any]:
@@ -130,8 +129,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add_shared_options(parser, "folder")
     args = parser.parse_args(argv)
 
-    voice = onnx.load(model_file(args.model, REPOSITORY, VOICE))
-    config = json.loads(model_file(args.model, REPOSITORY, f"{VOICE}.json").read_text("utf-8"))
+    voice, config = load_voice(args.model)
     latents = np.load(args.latents) if args.latents else run_voice(voice, config, args.phonemes)[0]
     latents = jnp.asarray(latents)
     params, rate = load_decoder(voice), config["audio"]["sample_rate"]

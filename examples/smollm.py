@@ -14,7 +14,8 @@ from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
 import jaxquant as jq
-from examples.common import cast, compare_with_reference, in_package, model_file, nested, print_cost
+from examples.command_line import compare_with_reference, print_cost
+from examples.common import cast, in_package, model_file, nested
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYERS, WIDTH, HIDDEN, VOCABULARY, HEAD, KEY_HEADS = 30, 576, 1536, 49152, 64, 3
@@ -52,8 +53,20 @@ def random_params(layers: int) -> Params:
     )
 
 
+def with_adapters(params: Params, adapters: dict[str, tuple[jax.Array, jax.Array]]) -> Params:
+    """Gives the layers at paths such as "layers.0.mlp.up_proj" a low-rank term each (LoRA)."""
+    params = jax.tree.map(lambda leaf: leaf, params)  # new dicts around the same arrays
+    for path, pair in adapters.items():
+        functools.reduce(dict.__getitem__, path.split("."), params)["adapter"] = pair
+    return params
+
+
 def _linear(layer: Params, x: jax.Array) -> jax.Array:
-    return x @ layer["weight"].T
+    y = x @ layer["weight"].T
+    if "adapter" not in layer:
+        return y
+    down, up = layer["adapter"]
+    return y + x @ down @ up
 
 
 def _norm(layer: Params, x: jax.Array) -> jax.Array:

@@ -76,13 +76,28 @@ def test_values_are_pytrees_of_any_leaves():
         "float32",
         "int32",
     ]
-    assert "uint8" in repr(jax.tree.map(lambda _: object(), q))
+    assert repr(jax.tree.map(lambda _: 0, q)) == "QArray(0, scale=0, zero_point=0, clip=(0, 15))"
     assert len(jax.tree.leaves(jq.QParams(0.5, None))) == 1
     restored = pickle.loads(pickle.dumps(q))
     assert restored.params.code_range == (0, 15)
     assert_array_equal(restored.dequantize(), [[0, 0.5]])
     dynamic = jq.Dynamic("row", False, "uint8")
     assert jax.jit(lambda d: d)(dynamic) == dynamic
+
+
+def test_reprs_are_one_short_line():
+    codes = np.zeros((64, 100), np.int8)
+    per_tensor, per_channel = jq.QParams(0.02, -128), jq.QParams(np.ones(100), None, clip=(-8, 7))
+    assert repr(per_tensor) == "QParams(scale=0.02, zero_point=-128, dtype=int8)"
+    q = jq.QArray(codes, per_tensor)
+    assert repr(q) == "QArray(int8[64,100], scale=0.02, zero_point=-128)"
+    assert (
+        repr(jq.QArray(codes, per_channel))
+        == "QArray(int8[64,100], scale=float32[100], clip=(-8, 7))"
+    )
+    traced = []
+    jax.jit(lambda q: traced.append(repr(q)))(q)
+    assert traced == ["QArray(int8[64,100], scale=float32[], zero_point=int32[])"]
 
 
 def test_codes_of_other_integer_types():

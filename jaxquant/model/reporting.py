@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from tabulate import tabulate
 
 from jaxquant.model import activations, parameters, variants
 from jaxquant.model.execution import QuantizedRun, call_layer, plan_model, quantize_dynamically
@@ -44,6 +43,8 @@ class Report(tuple[Row, ...]):
     """The rows, in program order. It prints as a table, and shows as one in a notebook."""
 
     def _table(self, style: str) -> str:
+        from tabulate import tabulate  # slower to import than all of jaxquant
+
         def cells(row: Row) -> list[str]:
             figures = zip((row.snr, row.total_snr, row.clipped), (".1f", ".1f", ".3%"), strict=True)
             numbers = ["" if x is None else format(x, spec) for x, spec in figures]
@@ -75,7 +76,7 @@ class Report(tuple[Row, ...]):
         axes.plot(so_far, range(len(rows)), "k.-", label="the model so far")
         axes.set_yticks(range(len(rows)), [row.layer for row in rows], parse_math=False)
         axes.set(xlabel="signal-to-noise ratio (dB)", ylim=(len(rows), -1))
-        axes.legend()
+        axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
         return axes
 
 
