@@ -23,7 +23,7 @@ def run(name, pictures):
 
 
 def decibels(text):
-    return {name: float(value) for name, value in re.findall(r"(.+): (\S+) dB", text)}
+    return {name: float(value) for name, value in re.findall(r"(?m)^(.+): (\S+) dB", text)}
 
 
 def test_the_ops():
