@@ -39,7 +39,8 @@ def _step_order(bits: int) -> tuple[int, ...]:
 
 def nibbles(stored: jax.Array) -> jax.Array:
     """The low and the high half of each byte along a new last axis, signed if the bytes are."""
-    shifts = jnp.array([4, 0], stored.dtype).reshape((1,) * stored.ndim + (2,))
+    # Not a constant array, which custom_partitioning would refuse.
+    shifts = 4 - 4 * jax.lax.broadcasted_iota(stored.dtype, (1,) * stored.ndim + (2,), stored.ndim)
     return (stored[..., None] << shifts) >> 4
 
 
