@@ -60,6 +60,12 @@ JQ_ALWAYS_INLINE U8 narrow_to_bytes(I32 v) {
   return U8(_mm_cvtsi128_si64(_mm_packus_epi16(halves, halves)));
 }
 
+template <typename T>
+JQ_ALWAYS_INLINE void write_segments(T* to, int64_t stride, I32 v) {
+  write(to, _mm256_castsi256_si128(__m256i(v)));
+  write(to + stride, _mm256_extracti128_si256(__m256i(v), 1));
+}
+
 JQ_ALWAYS_INLINE F32 from_float16(U16 v) { return _mm256_cvtph_ps(__m128i(v)); }
 JQ_ALWAYS_INLINE U16 to_float16(F32 v) {
   return U16(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));

@@ -75,6 +75,14 @@ JQ_ALWAYS_INLINE F32 nibble_to_float(I32 lanes, int first) {
   return _mm512_permutexvar_ps(__m512i(lanes >> first), kValues);
 }
 
+template <typename T>
+JQ_ALWAYS_INLINE void write_segments(T* to, int64_t stride, I32 v) {
+  write(to, _mm512_castsi512_si128(__m512i(v)));
+  write(to + stride, _mm512_extracti32x4_epi32(__m512i(v), 1));
+  write(to + 2 * stride, _mm512_extracti32x4_epi32(__m512i(v), 2));
+  write(to + 3 * stride, _mm512_extracti32x4_epi32(__m512i(v), 3));
+}
+
 template <typename V>
 JQ_ALWAYS_INLINE V load_first(const void* from, int bytes) {
   const uint64_t mask = _bzhi_u64(~uint64_t{0}, bytes);

@@ -18,6 +18,7 @@
 //   round_to_bytes    rounds kPacked vectors that fit 32 bits, adds a number and saturates to int8
 //   nibble_to_float   the signed four bits from a given one on
 //   widen, narrow_to_bytes, narrow_to_halves, from_float16, to_float16
+//   write_segments    stores each 16 bytes of a vector so many elements after those before
 //   load_first, store_first   the first bytes of a vector, touching no other memory
 #pragma once
 

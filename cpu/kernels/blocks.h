@@ -32,6 +32,12 @@ class BlocksWorker final : public GemmWorker<Code> {
  private:
   static constexpr int kLists = kTileChannels / kHeight;
 
+  // A pass takes an equal share of each list. Lists are in order, so those shares name about the
+  // same terms, which stay in the first-level cache. The second level is quick enough for vectors
+  // that fill a cache line and serve four channels.
+  static constexpr int kPassBytes = 16 << 10;
+  static constexpr int kMostPasses = sizeof(I32) == kCacheLine && kHeight == 4 ? 1 : 32;
+
   // With the sums of the weights first, and a last row as in kStripSize.
   int sums_size() const { return (plan_.ones_rows + plan_.block_rows + 1) * kTileChannels; }
 
@@ -58,13 +64,17 @@ class BlocksWorker final : public GemmWorker<Code> {
   void run_tile() override {
     const int first = (channels_.first - tile_) / 4 * 4;
     const int end = ceil_div(channels_.first + channels_.count - tile_, 4) * 4;
-    starts_[first / kHeight] = 0;
+    const int64_t chunk_bytes = layout_->length * sizeof(I32);
+    passes_ = std::clamp<int64_t>(ceil_div<int64_t>(chunk_bytes, kPassBytes), 1, kMostPasses);
+    starts_[first / kHeight][0] = 0;
     for (int list = first / kHeight; list < end / kHeight; ++list) load_list(list);
     for (int row = 0; row < rows_; row += kChunkRows) {
       const I32* chunk = &chunks_[row / kChunkRows * plan_.pitch];
       int32_t* sums = &block_sums_[(plan_.ones_rows + row) * kTileChannels];
-      for (int channel = first; channel < end; channel += 4) {
-        multiply_four(reinterpret_cast<const char*>(chunk), channel / kHeight, sums + channel);
+      for (int pass = 0; pass < passes_; ++pass) {
+        for (int channel = first; channel < end; channel += 4) {
+          multiply_four(reinterpret_cast<const char*>(chunk), channel, pass, sums + channel);
+        }
       }
     }
     GemmWorker::run_tile();
@@ -84,7 +94,7 @@ class BlocksWorker final : public GemmWorker<Code> {
     const int block = block_terms(p_.weights.bits), tap_pitch = p_.weights.tap_pitch;
     const int usable = blocks.capacity - kSlack;
     uint32_t weight_sums[kHeight] = {};
-    int position = 0, next = starts_[list];
+    int position = 0, next = starts_[list][0];
     for (const PanelLayout::Run& run : layout_->runs) {
       const int term = run.begin * block, terms = (run.end - run.begin) * block;
       const int32_t* begin = table + term / tap_pitch * kFields;
@@ -96,7 +106,10 @@ class BlocksWorker final : public GemmWorker<Code> {
       position += terms;
       next += count;
     }
-    starts_[list + 1] = next;
+    const int start = starts_[list][0], share = (next - start) / kQuad * 256 / passes_;
+    for (int pass = 1; pass < passes_; ++pass)
+      starts_[list][pass] = start + pass * share / 256 * kQuad;
+    starts_[list][passes_] = starts_[list + 1][0] = next;
     if (plan_.ones_rows) memcpy(&block_sums_[list * kHeight], weight_sums, sizeof(weight_sums));
   }
 
@@ -117,10 +130,10 @@ class BlocksWorker final : public GemmWorker<Code> {
   }
 
   // Adds one list's products to `sums[pixels][channel]`, from `channel` on.
-  JQ_ALWAYS_INLINE void add_list(const char* chunk, int list, int channel,
+  JQ_ALWAYS_INLINE void add_list(const char* chunk, const int* range, int channel,
                                  I32 (&sums)[kLaneTerms][4]) const {
-    const int32_t *offsets = &offsets_[starts_[list]], *end = &offsets_[starts_[list + 1]];
-    const WideCode* codes = &codes_[int64_t{starts_[list]} * kHeight];
+    const int32_t *offsets = &offsets_[range[0]], *end = &offsets_[range[1]];
+    const WideCode* codes = &codes_[int64_t{range[0]} * kHeight];
     for (; offsets != end; offsets += kQuad, codes += kQuad * kHeight) {
       JQ_UNROLL_ALL
       for (int step = 0; step < kQuad; step += kLaneTerms) {
@@ -140,13 +153,21 @@ class BlocksWorker final : public GemmWorker<Code> {
     }
   }
 
-  // Four channels of a chunk, written as rows of kTileChannels.
-  __attribute__((noinline)) void multiply_four(const char* chunk, int list, int32_t* out) const {
+  // Four channels of a chunk, which the last pass writes as rows of kTileChannels.
+  __attribute__((noinline)) void multiply_four(const char* chunk, int channel, int pass,
+                                               int32_t* out) {
+    I32* partial = &partial_sums_[channel * kLaneTerms];
     I32 sums[kLaneTerms][4];
     JQ_UNROLL_ALL
-    for (int i = 0; i < 4 * kLaneTerms; ++i) sums[i / 4][i % 4] = I32{};
+    for (int i = 0; i < 4 * kLaneTerms; ++i) sums[i / 4][i % 4] = pass ? partial[i] : I32{};
     JQ_UNROLL_ALL
-    for (int i = 0; i < 4 / kHeight; ++i) add_list(chunk, list + i, i, sums);
+    for (int i = 0; i < 4 / kHeight; ++i)
+      add_list(chunk, &starts_[channel / kHeight + i][pass], i, sums);
+    if (pass + 1 < passes_) {
+      JQ_UNROLL_ALL
+      for (int i = 0; i < 4 * kLaneTerms; ++i) partial[i] = sums[i / 4][i % 4];
+      return;
+    }
     JQ_UNROLL_ALL
     for (int i = 0; i < kLaneTerms; ++i) {
       zip_all<int32_t>(sums[i]);
@@ -158,9 +179,10 @@ class BlocksWorker final : public GemmWorker<Code> {
     }
   }
 
+  I32 partial_sums_[kTileChannels * kLaneTerms];
   Scratch<I32> chunks_;  // [chunk, pitch]
   // The tile's lists.
-  int starts_[kLists + 1];
+  int passes_ = 1, starts_[kLists + 1][kMostPasses + 1];
   Scratch<int32_t> offsets_;
   Scratch<WideCode> codes_;
   Scratch<int32_t> block_sums_;

@@ -15,5 +15,11 @@ JQ_ALWAYS_INLINE F32 nibble_to_float(I32 lanes, int first) {
   return to_float(signed_field(lanes, first, 4));
 }
 
+// The vectors are one segment wide.
+template <typename T>
+JQ_ALWAYS_INLINE void write_segments(T* to, int64_t, I32 v) {
+  write(to, v);
+}
+
 }  // namespace
 }  // namespace jq::cpu

@@ -41,14 +41,5 @@ JQ_ALWAYS_INLINE void zip_all(I32 (&vectors)[kCount]) {
   }
 }
 
-// Each segment goes `stride` elements after the one before.
-template <typename T>
-JQ_ALWAYS_INLINE void write_segments(T* to, int64_t stride, I32 v) {
-  JQ_UNROLL_ALL
-  for (int s = 0; s < kSegments; ++s) {
-    write(to + s * stride, Vector<int32_t, 4>{v[4 * s], v[4 * s + 1], v[4 * s + 2], v[4 * s + 3]});
-  }
-}
-
 }  // namespace
 }  // namespace jq::cpu

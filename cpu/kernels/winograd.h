@@ -7,6 +7,7 @@
 
 #include "cpu/kernels/panel.h"
 #include "cpu/kernels/requantize.h"
+#include "cpu/kernels/segments.h"
 
 namespace jq::cpu {
 namespace {
@@ -48,12 +49,18 @@ class WinogradWorker final : public PanelWorker<Code> {
   }
 
   // To four neighbouring positions.
-  JQ_ALWAYS_INLINE void store_terms(Code* to, const F32* scaled) const {
+  static JQ_ALWAYS_INLINE void store_terms(Code* to, int64_t span, const F32* scaled) {
     const Bytes codes = round_to_bytes(scaled, 0) ^ static_cast<int8_t>(kCodeShift);
     const auto terms = __builtin_convertvector(codes, Vector<Code, kPackedLanes>);
+    const char* from = reinterpret_cast<const char*>(&terms);
+    constexpr int kAtOnce = sizeof(Terms) == kSegmentBytes ? kSegments : 1;
     JQ_UNROLL_ALL
-    for (int i = 0; i < kPacked; ++i) {
-      write(to + i * span_, read<Terms>(reinterpret_cast<const Terms*>(&terms) + i));
+    for (int i = 0; i < kPacked; i += kAtOnce, from += kAtOnce * sizeof(Terms)) {
+      if constexpr (kAtOnce > 1) {
+        write_segments(to + i * span, span, read<I32>(from));
+      } else {
+        write(to + i * span, read<Terms>(from));
+      }
     }
   }
 
@@ -75,7 +82,8 @@ class WinogradWorker final : public PanelWorker<Code> {
         gains[i] = load_lanes<F32>(p_.winograd.x_gain, entry, lanes);
         zeros[i] = load_lanes<F32>(p_.winograd.x_zero, entry, lanes);
       }
-      for (int i = 0; i < kPositions; i += 4) store_terms(&panel_[i * span_ + channel], zeros + i);
+      for (int i = 0; i < kPositions; i += 4)
+        store_terms(&panel_[i * span_ + channel], span_, zeros + i);
       for (int row = 0; row < rows_; ++row) {
         transform_input(panel_row(row) + channel, input_zero(samples_[row]), gains, zeros);
       }
@@ -83,11 +91,12 @@ class WinogradWorker final : public PanelWorker<Code> {
   }
 
   JQ_ALWAYS_INLINE void transform_input(Code* tile, int zero, const F32* gains, const F32* zeros) {
+    const int64_t span = span_;  // which the stores could alias
     I32 d[kPositions];
     JQ_UNROLL_ALL
     for (int x = 0; x < 4; ++x) {
       JQ_UNROLL_ALL
-      for (int i = x; i < kPositions; i += 4) d[i] = load_terms(tile + i * span_);
+      for (int i = x; i < kPositions; i += 4) d[i] = load_terms(tile + i * span);
       transform_line(d[x], d[4 + x], d[8 + x], d[12 + x]);
     }
     JQ_UNROLL_ALL
@@ -99,7 +108,7 @@ class WinogradWorker final : public PanelWorker<Code> {
       for (int x = 0; x < 4; ++x) {
         scaled[x] = multiply_add(to_float(d[i + x]), gains[i + x], zeros[i + x]);
       }
-      store_terms(tile + i * span_, scaled);
+      store_terms(tile + i * span, span, scaled);
     }
   }
 
