@@ -1,10 +1,13 @@
 """The CPU benchmark's contenders compute the same layers, and its table holds their ratios."""
 
+import json
+import re
+
 import numpy as np
 import pytest
 from test_benchmarks import CASES
 
-from benchmarks import cpu, schemes, shapes
+from benchmarks import cpu, cpu_executors, schemes, shapes
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
@@ -29,3 +32,15 @@ def test_the_table_ends_with_geometric_means(capsys):
         "| b | 5 | 40 (8.00) |  |",
         "| geometric mean |  | **4.00** |  |",
     ]
+
+
+@pytest.mark.parametrize("executor", ["blocks", "winograd"])
+def test_an_executor_is_timed_where_it_is_chosen(executor, tmp_path, capsys):
+    window = dict(kernel=[3, 3], stride=[1, 1], dilation=[1, 1], batch=1, cin=64, cout=16)
+    suite = [dict(name="large", size=[8, 8], **window), dict(name="small", size=[2, 2], **window)]
+    (tmp_path / "shapes.json").write_text(json.dumps({"conv": suite}))
+    options = ["--shapes", str(tmp_path / "shapes.json"), "--seconds", "0.01", "--heights", "4"]
+    cpu_executors.main([executor, *options])
+    large, small, _ = capsys.readouterr().out.splitlines()[-3:]
+    assert re.fullmatch(r"\| large \| [\d,]+ \| [\d,]+ \([\d.]+\) \|", large)
+    assert ("skipping pays from" in small) == (executor == "blocks")

@@ -149,7 +149,7 @@ def test_other_containers_and_leaves_come_from_like(tmp_path):
         (lambda data: safetensors.numpy.save({"w": normal(2)}), r"not one from jq\.save"),
         (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "checksum is wrong"),
         (lambda data: data.replace(b'bits\\":4', b'bits\\":8'), "checksum is wrong"),
-        (lambda data: data.replace(b'"version":"1"', b'"version":"2"'), "version 2.*Upgrade"),
+        (lambda data: data.replace(b'"version":"1"', b'"version":"3"'), "version 3.*Upgrade"),
     ],
 )
 def test_a_damaged_foreign_or_newer_file_is_refused(damage, message, tmp_path):
