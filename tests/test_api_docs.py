@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize("page", ["api.md", "cpu.md", "models.md", "transformations.md"])
+@pytest.mark.parametrize(
+    "page", ["api.md", "cpu.md", "models.md", "sparsity.md", "transformations.md"]
+)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = (Path(__file__).parents[1] / "docs" / page).read_text()

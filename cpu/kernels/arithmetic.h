@@ -31,24 +31,39 @@ void arithmetic(const Map& map, int64_t begin, int64_t end) {
   const F32 scale = splat(map.scale(kResult, {})), scales[] = {scale, scale, scale, scale};
   const Packer packer = Packer::of(scales, map.zero(kResult, {}), map.out_type, map.code_lo,
                                    map.code_hi, map.activation);
-  const auto codes = [&](const void* a, const void* b) __attribute__((always_inline)) {
-    F32 scaled[kPacked];
+  F32 values[kPacked];
+  const auto compute = [&](const void* a, const void* b) __attribute__((always_inline)) {
     JQ_UNROLL_ALL
     for (int v = 0; v < kPacked; ++v) {
       const F32 x = to_float(load_codes<kAType>(a, v * kWidth, kWidth) - a_zero) * a_scale;
       const F32 y = to_float(load_codes<kBType>(b, v * kWidth, kWidth) - b_zero) * b_scale;
-      scaled[v] = (kMultiplies ? x * y : x + y) / scale;
+      values[v] = kMultiplies ? x * y : x + y;
     }
+  };
+  const auto codes = [&]() __attribute__((always_inline)) {
+    F32 scaled[kPacked];
+    JQ_UNROLL_ALL
+    for (int v = 0; v < kPacked; ++v) scaled[v] = values[v] / scale;
     return packer.codes(scaled);
   };
   const char *a = static_cast<const char*>(map.data[kA]),
              *b = static_cast<const char*>(map.data[kB]);
   char* out = static_cast<char*>(map.data[kResult]);
   int64_t i = begin;
-  for (; i + kPackedLanes <= end; i += kPackedLanes) write(out + i, codes(a + i, b + i));
+  if (i + kPackedLanes <= end) {
+    // Values are computed a turn before they are divided: one long chain would fill the scheduler.
+    compute(a + i, b + i);
+    for (i += kPackedLanes; i + kPackedLanes <= end; i += kPackedLanes) {
+      const Bytes before = codes();
+      compute(a + i, b + i);
+      write(out + i - kPackedLanes, before);
+    }
+    write(out + i - kPackedLanes, codes());
+  }
   if (const int rest = end - i) {
     const Bytes last_a = load_first<Bytes>(a + i, rest), last_b = load_first<Bytes>(b + i, rest);
-    store_first(out + i, codes(&last_a, &last_b), rest);
+    compute(&last_a, &last_b);
+    store_first(out + i, codes(), rest);
   }
 }
 
