@@ -55,3 +55,9 @@ def test_the_language_model():
     assert "Paris" in text
     assert "before: It runs quantized" not in text
     assert "after: It runs quantized layers in JAX." in text
+
+
+def test_the_speed():
+    text = run("5-speed", pictures=3)
+    assert "H100" in text
+    assert re.search(r"\| conv \| w8a8 \| \d+ \| \d\.\d\d ", text)
