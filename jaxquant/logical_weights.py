@@ -27,7 +27,7 @@ def to_arrays(w: QWeight) -> dict[str, jax.Array]:
     """4-bit codes are flattened, two to a byte, low nibble first."""
     codes = _stored_codes(w)
     zero = None if w.signed_zero is None else w.zero_point
-    view = {"codes": codes, "scale": w.scale, "zero_point": zero, "offset": w.offset}
+    view = {"codes": codes, "offset": w.offset, "scale": w.scale, "zero_point": zero}
     return {name: array for name, array in view.items() if array is not None}
 
 
