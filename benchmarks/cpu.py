@@ -28,16 +28,21 @@ def blocking(fn: Callable[..., Any], *args: Any) -> Call:
     return lambda: jitted(*args).block_until_ready()
 
 
-def microseconds(calls: dict[str, Call], seconds: float, rounds: int = 3) -> Times:
-    """Median wall times. The calls take turns, so that a busy spell hits them all."""
+def microseconds(
+    calls: dict[str, Call],
+    seconds: float,
+    rounds: int = 3,
+    clock: Callable[[], float] = time.perf_counter,
+) -> Times:
+    """Median times. The calls take turns, so that a busy spell hits them all."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _, (name, call) in itertools.product(range(rounds), calls.items()):
         time.sleep(0.05)  # until the threads of the one before have stopped spinning
         call()
-        deadline = time.perf_counter() + seconds / rounds
-        while (start := time.perf_counter()) < deadline:
+        deadline = clock() + seconds / rounds
+        while (start := clock()) < deadline:
             call()
-            samples[name].append(time.perf_counter() - start)
+            samples[name].append(clock() - start)
     return {name: 1e6 * statistics.median(times) for name, times in samples.items()}
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -41,7 +42,7 @@ def takes_winograd(case: Contraction) -> bool:
     return window == ("conv", (3, 3), (1, 1), (1, 1), 1) and case.cin > 16
 
 
-def _timed(suite: list[Contraction], convert: Any, seconds: float) -> Iterator[tuple[str, Times]]:
+def _timed(suite: list[Contraction], convert: Any, measure: Any) -> Iterator[tuple[str, Times]]:
     """Leaves out the cases on which the dense kernel is chosen, and says why."""
     for case in suite:
         fn, (x, w, *rest) = cases.build(case, _SCHEME)
@@ -51,7 +52,7 @@ def _timed(suite: list[Contraction], convert: Any, seconds: float) -> Iterator[t
             print(f"| {case.name} | | {row.passed_over[0][1]} |")
             continue
         calls = {OURS: blocking(fn, x, ours, *rest), _BASELINE: blocking(fn, x, w, *rest)}
-        yield case.name, microseconds(calls, seconds)
+        yield case.name, measure(calls)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -64,7 +65,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--zeros", nargs="+", type=float, default=[0.8], help="the share of blocks that are 0")
     add("--instruction-set", choices=jq.instruction_sets(), help="default: the fastest")
     add("--seconds", type=float, default=0.5, help="for each contender on each case")
+    add("--busy", action="store_true", help="counts processor time; hold the run to one core")
     args = parser.parse_args(argv)
+    clock = time.process_time if args.busy else time.perf_counter
+    measure = functools.partial(microseconds, seconds=args.seconds, rounds=6, clock=clock)
 
     default = "cpu-shapes.json" if args.executor == "blocks" else "cpu-winograd-shapes.json"
     suite = [
@@ -87,7 +91,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         }
     with jax.default_device(jax.devices("cpu")[0]), jq.implementation(args.instruction_set):
         for title, convert in tables.items():
-            print_table(title, _timed(suite, convert, args.seconds), [_BASELINE])
+            print_table(title, _timed(suite, convert, measure), [_BASELINE])
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ def test_the_table_ends_with_geometric_means(capsys):
 
 @pytest.mark.parametrize("executor", ["blocks", "winograd"])
 def test_an_executor_is_timed_where_it_is_chosen(executor, tmp_path, capsys):
-    window = dict(kernel=[3, 3], stride=[1, 1], dilation=[1, 1], batch=1, cin=64, cout=16)
+    window = dict(kernel=[3, 3], stride=[1, 1], dilation=[1, 1], batch=1, cin=64, cout=32)
     suite = [dict(name="large", size=[8, 8], **window), dict(name="small", size=[2, 2], **window)]
     (tmp_path / "shapes.json").write_text(json.dumps({"conv": suite}))
     options = ["--shapes", str(tmp_path / "shapes.json"), "--seconds", "0.01", "--heights", "4"]

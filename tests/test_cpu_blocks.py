@@ -32,14 +32,14 @@ def kernel_of(fn, *args):
 
 
 LAYERS = {
-    "dense": ("dense", (131, 77), (77, 70), {}),
+    "dense": ("dense", (131, 277), (277, 70), {}),
     "many_blocks": ("dense", (450, 260), (260, 130), {}),
     "conv": ("conv", (2, 9, 7, 40), (3, 3, 40, 35), {}),
-    "strided": ("conv", (3, 11, 9, 64), (3, 2, 64, 16), {"strides": 2, "dilation": (1, 2)}),
-    "grouped": ("conv", (1, 70, 96), (3, 32, 57), {"groups": 3}),
-    "up": ("conv_transpose", (2, 6, 6, 48), (4, 3, 48, 20), {"strides": 2}),
-    "empty_phases": ("conv_transpose", (2, 30, 64), (2, 64, 16), {"strides": 3}),
-    "volume": ("conv", (1, 4, 4, 4, 33), (2, 2, 2, 33, 18), {}),
+    "strided": ("conv", (3, 11, 9, 64), (3, 2, 64, 32), {"strides": 2, "dilation": (1, 2)}),
+    "grouped": ("conv", (1, 70, 288), (3, 96, 105), {"groups": 3}),
+    "up": ("conv_transpose", (2, 6, 6, 112), (4, 3, 112, 36), {"strides": 2}),
+    "empty_phases": ("conv_transpose", (2, 30, 384), (2, 384, 32), {"strides": 3}),
+    "volume": ("conv", (1, 4, 4, 4, 33), (2, 2, 2, 33, 34), {}),
 }
 
 
@@ -80,7 +80,7 @@ def test_epilogues_give_the_dense_kernels_bits(epilogue):
 
 
 def test_the_deepest_sum_of_the_largest_codes():
-    codes = np.zeros((65536, 16), np.int8)
+    codes = np.zeros((65536, 32), np.int8)
     codes[-20000:] = -128
     x = jq.QArray(np.full((48, 65536), 255, np.uint8), jq.QParams(1.0, 0, jnp.uint8))
     assert kernel_of(jq.dense, x, sparse(codes)).kernel == "cpu_blocks"
@@ -90,7 +90,7 @@ def test_the_deepest_sum_of_the_largest_codes():
 
 def test_weights_of_zeros_give_the_bias():
     x, _ = random_activation(np.random.default_rng(0), (64, 32), np.int8)
-    w, bias = sparse(np.zeros((32, 16), np.int8)), np.arange(16, dtype=np.float32)
+    w, bias = sparse(np.zeros((32, 32), np.int8)), np.arange(32, dtype=np.float32)
     assert kernel_of(jq.dense, x, w).kernel == "cpu_blocks"
     for _, y in in_sets(VECTOR_SETS, jq.dense, x, w, bias):
         np.testing.assert_array_equal(y, np.tile(bias, (64, 1)))
@@ -117,7 +117,8 @@ def test_a_scrambled_index_reads_nothing_out_of_bounds():
         ({"dtype": np.float32}, "the input is float"),
         ({"group_size": 32}, "group scales"),
         ({"shape": (16, 32)}, "at most 16 input channels"),
-        ({"shape": (96, 8)}, "from 16 output channels"),
+        ({"shape": (96, 8)}, "from 32 output channels"),
+        ({"height": 1}, "from a depth of 256"),
     ],
 )
 def test_explain_says_why_the_dense_kernel_runs(change, reason):
@@ -125,7 +126,7 @@ def test_explain_says_why_the_dense_kernel_runs(change, reason):
     x, values = random_activation(
         rng, (change.get("rows", 64), shape[0]), change.get("dtype", np.int8)
     )
-    codes = pruned_codes(rng, shape, 4, change.get("kept", 0.1))
+    codes = pruned_codes(rng, shape, change.get("height", 4), change.get("kept", 0.1))
     w = sparse(codes, group_size=change.get("group_size"))
     row = kernel_of(jq.dense, x, w)
     assert row.kernel == "cpu_gemm"

@@ -70,12 +70,13 @@ def test_two_four_prunes_the_layers_that_can_take_it(rounding):
 
 
 def test_blocks_keep_their_zeros_through_gptq_and_skip_them_in_a_scan():
-    model = jq.quantize_model(net, PARAMS, [X], replace(STATIC, sparsity="blocks", rounding="gptq"))
-    assert not np.asarray(model.layers["stack"].weights.codes)[PARAMS["stack"] == 0].any()
-    assert_agree(net, PARAMS, model, X, decibels=27)
+    params = PARAMS | {"stack": in_blocks(2, 32, 32)}
+    model = jq.quantize_model(net, params, [X], replace(STATIC, sparsity="blocks", rounding="gptq"))
+    assert not np.asarray(model.layers["stack"].weights.codes)[params["stack"] == 0].any()
+    assert_agree(net, params, model, X, decibels=27)
     kernels = [row.kernel for row in jq.explain(jq.quantized(net), model, X, platform="cpu")]
     assert kernels.count("cpu_blocks") == 1
-    notes = {row.layer: row.note for row in jq.report(net, PARAMS, model, X)}
+    notes = {row.layer: row.note for row in jq.report(net, params, model, X)}
     assert (notes["stack"], notes["body"]) == ("", "skipping blocks would not pay")
 
 

@@ -14,7 +14,8 @@ _MAX_DEPTHWISE_TAPS = 32768  # as in cpu/kernels/depthwise.h
 
 # Pixels go along the lanes, of which there are up to 64, and each is transposed once.
 _BLOCKS_FROM_PIXELS = 48
-_BLOCKS_FROM_OUTPUTS = 16
+_BLOCKS_FROM_OUTPUTS = 32
+_SINGLES_FROM_DEPTH = 256  # shorter lists of 1x1 blocks cost more to start and end than they save
 
 # These call the C library for each element; vectors beat a table at all other functions.
 _SCALAR_FUNCTIONS = ("power", "arctan2", "mod", "floor_divide")
@@ -35,13 +36,15 @@ def _blocks_obstacle(work: Workload) -> str | None:
         return "it takes a QArray, and the input is float"
     if found := blocks.obstacle(work.taps, work.group_in, work.scale_group is not None):
         return found
-    if not work.has_blocks:
+    if not work.block_height:
         return "too few blocks are 0, or the weights were made in a trace or split across devices"
     phases = math.prod(axis.input_dilation for axis in work.axes)
     if work.out_pixels < _BLOCKS_FROM_PIXELS * phases:
         return f"skipping pays from {_BLOCKS_FROM_PIXELS * phases} rows or output pixels"
     if work.group_out < _BLOCKS_FROM_OUTPUTS:
         return f"skipping pays from {_BLOCKS_FROM_OUTPUTS} output channels in a group"
+    if work.block_height == 1 and work.taps * work.group_in < _SINGLES_FROM_DEPTH * phases:
+        return f"skipping single weights pays from a depth of {_SINGLES_FROM_DEPTH * phases}"
     return None
 
 

@@ -37,7 +37,7 @@ class Workload:
     full_precision: bool
     has_two_four: bool = False
     wants_blocks: bool = False
-    has_blocks: bool = False
+    block_height: int = 0  # of the index of blocks, if there is one
     is_winograd: bool = False
 
     @classmethod
@@ -57,6 +57,7 @@ class Workload:
         keeps_kind = (
             problem.out_dtype == x_dtype or problem.out_dtype.itemsize == x_dtype.itemsize == 1
         )
+        table = operands.w_block_table
         return cls(
             axes=(Axis(1),) * missing + problem.axes,
             sizes=(1,) * missing + tuple(sizes),
@@ -76,7 +77,7 @@ class Workload:
             full_precision=problem.full_precision and operands.x.dtype == np.float32,
             has_two_four=operands.w_two_four is not None,
             wants_blocks=problem.sparsity == "blocks",
-            has_blocks=operands.w_blocks is not None,
+            block_height=0 if table is None else table.shape[-1] - 1,
             is_winograd=operands.tile_gain is not None,
         )
 
