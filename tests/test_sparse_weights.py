@@ -147,3 +147,21 @@ def test_sharding(sparsity, kind, depth):
     if kind == "Manual":
         run = jax.shard_map(run, mesh=mesh, in_specs=(columns, specs), out_specs=P(None, "out"))
     np.testing.assert_array_equal(jax.jit(run)(codes, w), expected)
+
+
+@sparsities
+def test_quantizing_sharded_weights(sparsity):
+    mesh = jax.make_mesh((2, 2), ("in", "out"), devices=jax.devices("cpu")[:4])
+    x, floats = codes_of((64, 128)), pruned((128, 32))
+    placed = jax.device_put(floats, NamedSharding(mesh, P("in", "out")))
+    expected = expected_sums(x, jq.quantize_weights(floats, sparsity=sparsity))
+    np.testing.assert_array_equal(sums(x, jq.quantize_weights(placed, sparsity=sparsity)), expected)
+
+
+@sparsities
+@pytest.mark.usefixtures("on_cpu")
+def test_export(sparsity):
+    x, w = codes_of((64, 96)), jq.quantize_weights(pruned((96, 32)), sparsity=sparsity)
+    export = jax.export.export(jax.jit(sums), platforms=["cpu"], disabled_checks=jq.export_checks())
+    restored = jax.export.deserialize(export(x, w).serialize())
+    np.testing.assert_array_equal(restored.call(x, w), expected_sums(x, w))

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from models import assert_agree, conv, normal
 
 import jaxquant as jq
-from jaxquant import winograd
+from jaxquant import native, winograd
 from jaxquant.winograd import WinogradWeight
 
 OF_INPUT = np.array([[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]])
@@ -97,7 +97,7 @@ def test_other_calls_are_refused():
     ):
         with pytest.raises(ValueError, match="in Winograd's form, but"):
             call()
-    assert jq.conv(x.reshape(1, 6, 6, 32), w, padding=-2).shape == (1, 0, 0, 8)
+    assert jq.conv(x, w, padding=-2).shape == (1, 0, 0, 8)
 
 
 @pytest.mark.parametrize("spec", [P("a"), P(None, None, None, "a")], ids=["batch", "channels"])
@@ -163,3 +163,12 @@ def test_it_is_never_chosen_unasked():
 def test_a_scheme_that_is_not_w8a8_is_refused(options):
     with pytest.raises(ValueError, match=f"winograd=True needs {next(iter(options))}="):
         jq.Scheme(winograd=True, **options)
+
+
+def test_on_a_gpu_the_products_are_the_dense_kernels(monkeypatch):
+    monkeypatch.setattr(native, "device_for", lambda platform: native.H100)
+    rng = np.random.default_rng(0)
+    (x, _), w = random_activation(rng, (2, 8, 8, 64), np.int8), random_tiles(rng, 64, 32)
+    whole, products = jq.explain(jq.conv, x, w, platform="cuda")
+    assert (whole.kernel, products.op) == ("xla_winograd", "dense")
+    assert products.kernel.startswith("sm")
