@@ -14,7 +14,8 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt jaxquant/kernels/table.py \
     $(shell find common cpu cuda -type f ! -name '*.pyc')
 
 # What runs CPU kernels, in every instruction set of the processor.
-CPU_TESTS := --implementations=cpu $(addprefix tests/test_,cpu_kernels.py contractions.py \
+CPU_TESTS := --implementations=cpu $(addprefix tests/test_,cpu_kernels.py cpu_blocks.py winograd.py exact_winograd.py \
+    contractions.py \
     contraction_hard_cases.py contraction_properties.py binary.py quantize.py pooling.py)
 
 .PHONY: demo notebooks test test-sanitized test-neon lint install clean

@@ -15,9 +15,11 @@ from benchmarks import cases, data, results, schemes, shapes
 from benchmarks.cpu import OURS, Times, blocking, microseconds, print_table
 from benchmarks.shapes import Contraction
 from jaxquant import winograd
+from jaxquant.forcing import forced
+from jaxquant.kernels.contraction import Choice
 
 _SCHEME = schemes.parse("w8a8:zero_point=-128")  # as after a ReLU
-_BASELINE = "cpu_gemm"
+_BASELINES = ("cpu_gemm", "The default for dense weights")
 
 
 def pruned(w: jq.QWeight, height: int, zeros: float) -> jq.QWeight:
@@ -51,8 +53,10 @@ def _timed(suite: list[Contraction], convert: Any, measure: Any) -> Iterator[tup
         if row.passed_over:
             print(f"| {case.name} | | {row.passed_over[0][1]} |")
             continue
-        calls = {OURS: blocking(fn, x, ours, *rest), _BASELINE: blocking(fn, x, w, *rest)}
-        yield case.name, measure(calls)
+        gemm = Choice(f"{row.kernel.partition('_')[0]}_gemm")
+        direct = functools.partial(fn, ops=forced(lambda _, choice=gemm: choice))
+        calls = [blocking(fn, x, ours, *rest), *(blocking(f, x, w, *rest) for f in (direct, fn))]
+        yield case.name, measure(dict(zip((OURS, *_BASELINES), calls, strict=True)))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -91,7 +95,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         }
     with jax.default_device(jax.devices("cpu")[0]), jq.implementation(args.instruction_set):
         for title, convert in tables.items():
-            print_table(title, _timed(suite, convert, measure), [_BASELINE])
+            print_table(title, _timed(suite, convert, measure), _BASELINES)
 
 
 if __name__ == "__main__":

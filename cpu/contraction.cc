@@ -16,6 +16,7 @@ ffi::Future contract(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Result<
               " cannot take Winograd weights");
       return kernel.set->winograd(problem, threads);
     }
+    if (kernel.family == "exact_winograd") return kernel.set->exact_winograd(problem, threads);
     if (kernel.family == "blocks") return kernel.set->blocks(problem, threads);
     if (kernel.family == "depthwise") return kernel.set->depthwise(problem, threads);
     if (kernel.family == "narrow") return kernel.set->narrow(problem, threads);

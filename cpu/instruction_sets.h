@@ -16,7 +16,7 @@ struct InstructionSet {
   using Planner = std::unique_ptr<Job> (*)(const T& problem, int threads);
 
   std::string_view name;
-  Planner<Problem> gemm, depthwise, narrow, blocks, winograd;
+  Planner<Problem> gemm, depthwise, narrow, blocks, winograd, exact_winograd;
   Planner<Map> map;
   Planner<Pool> pool;
   Planner<DynamicRows> dynamic;

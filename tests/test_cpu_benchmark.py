@@ -42,5 +42,5 @@ def test_an_executor_is_timed_where_it_is_chosen(executor, tmp_path, capsys):
     options = ["--shapes", str(tmp_path / "shapes.json"), "--seconds", "0.01", "--heights", "4"]
     cpu_executors.main([executor, *options])
     large, small, _ = capsys.readouterr().out.splitlines()[-3:]
-    assert re.fullmatch(r"\| large \| [\d,]+ \| [\d,]+ \([\d.]+\) \|", large)
+    assert re.fullmatch(r"\| large \| [\d,]+ \|( [\d,]+ \([\d.]+\) \|){2}", large)
     assert ("skipping pays from" in small) == (executor == "blocks")

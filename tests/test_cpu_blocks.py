@@ -34,7 +34,7 @@ def kernel_of(fn, *args):
 LAYERS = {
     "dense": ("dense", (131, 277), (277, 70), {}),
     "many_blocks": ("dense", (450, 260), (260, 130), {}),
-    "conv": ("conv", (2, 9, 7, 40), (3, 3, 40, 35), {}),
+    "conv": ("conv", (2, 9, 7, 40), (3, 3, 40, 35), {"dilation": (2, 1)}),
     "strided": ("conv", (3, 11, 9, 64), (3, 2, 64, 32), {"strides": 2, "dilation": (1, 2)}),
     "grouped": ("conv", (1, 70, 288), (3, 96, 105), {"groups": 3}),
     "up": ("conv_transpose", (2, 6, 6, 112), (4, 3, 112, 36), {"strides": 2}),
@@ -132,3 +132,14 @@ def test_explain_says_why_the_dense_kernel_runs(change, reason):
     assert row.kernel == "cpu_gemm"
     assert reason in dict(row.passed_over)["blocks"]
     np.testing.assert_allclose(jq.dense(x, w), values @ codes * 0.01, atol=1e-4)
+
+
+@pytest.mark.skipif("avx2" not in VECTOR_SETS, reason="needs AVX2")
+@pytest.mark.parametrize(("height", "kernel"), [(1, "avx2_exact_winograd"), (4, "avx2_blocks")])
+def test_single_weights_give_way_to_exact_winograd(height, kernel):
+    rng = np.random.default_rng(0)
+    x, _ = random_activation(rng, (1, 14, 14, 64), np.int8)
+    with jq.implementation("avx2"):
+        row = kernel_of(jq.conv, x, sparse(pruned_codes(rng, (3, 3, 64, 64), height)))
+    assert row.kernel == kernel
+    assert ("Winograd" in str(row.passed_over)) == (height == 1)

@@ -79,9 +79,10 @@ JQ_ALWAYS_INLINE F32 nibble_to_float(I32 lanes, int first) {
 }  // namespace jq::cpu
 
 #include "cpu/kernels/all.h"
+#include "cpu/kernels/exact_winograd.h"
 
 JQ_END_TARGET
 
-const jq::cpu::InstructionSet jq::cpu::kAvx2 = JQ_KERNELS("avx2");
+const jq::cpu::InstructionSet jq::cpu::kAvx2 = JQ_KERNELS("avx2", plan_exact_winograd);
 
 #endif

@@ -106,6 +106,6 @@ JQ_ALWAYS_INLINE void store_first(void* to, V vector, int bytes) {
 
 JQ_END_TARGET
 
-const jq::cpu::InstructionSet jq::cpu::kAvx512 = JQ_KERNELS("avx512");
+const jq::cpu::InstructionSet jq::cpu::kAvx512 = JQ_KERNELS("avx512", plan_gemm);
 
 #endif

@@ -69,6 +69,6 @@ JQ_ALWAYS_INLINE U16 to_float16(F32 v) { return U16(vcvt_f16_f32(v)); }
 
 JQ_END_TARGET
 
-const jq::cpu::InstructionSet jq::cpu::kNeon = JQ_KERNELS("neon");
+const jq::cpu::InstructionSet jq::cpu::kNeon = JQ_KERNELS("neon", plan_gemm);
 
 #endif

@@ -59,4 +59,4 @@ inline U16 to_float16(F32 v) { return U16{to_f16(v[0]), to_f16(v[1]), to_f16(v[2
 
 #include "cpu/kernels/all.h"
 
-const jq::cpu::InstructionSet jq::cpu::kPortable = JQ_KERNELS("portable");
+const jq::cpu::InstructionSet jq::cpu::kPortable = JQ_KERNELS("portable", plan_gemm);

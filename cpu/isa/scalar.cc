@@ -64,8 +64,8 @@ std::unique_ptr<Job> plan_dynamic(const DynamicRows& p, int threads) {
 
 }  // namespace
 
-const InstructionSet kScalar{"scalar",         plan_contraction, plan_contraction,
-                             plan_contraction, plan_contraction, nullptr,
-                             plan_map,         plan_pool,        plan_dynamic};
+const InstructionSet kScalar{"scalar",         plan_contraction, plan_contraction, plan_contraction,
+                             plan_contraction, nullptr,          plan_contraction, plan_map,
+                             plan_pool,        plan_dynamic};
 
 }  // namespace jq::cpu

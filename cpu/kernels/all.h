@@ -10,6 +10,8 @@
 #include "cpu/kernels/pool.h"
 #include "cpu/kernels/winograd.h"
 
-#define JQ_KERNELS(name)                                               \
-  {name,          plan_gemm, plan_depthwise, plan_narrow, plan_blocks, \
-   plan_winograd, plan_map,  plan_pool,      plan_dynamic}
+// A program that was exported on AVX2 can name `exact_winograd` on any set; the others pass the
+// GEMM, whose results are the same.
+#define JQ_KERNELS(name, exact_winograd)                                    \
+  {name,          plan_gemm,      plan_depthwise, plan_narrow, plan_blocks, \
+   plan_winograd, exact_winograd, plan_map,       plan_pool,   plan_dynamic}

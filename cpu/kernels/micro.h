@@ -68,10 +68,19 @@ JQ_ALWAYS_INLINE void prefetch(Depth& depth) {
   depth.fetched = end;
 }
 
+// Weights as `packing` has them.
+struct PackedProduct {
+  static constexpr int kSteps = kBlockSteps;
+
+  static JQ_ALWAYS_INLINE I32 load(const uint8_t* block, int part, int step) {
+    return load_weights(block, part, step);
+  }
+};
+
 // Codes times weights. The input to four-bit weights has the halves of each block interleaved,
 // which lines it up with the low nibbles and then the high ones.
 template <int kWeightBits>
-struct IntegerProduct {
+struct IntegerProduct : PackedProduct {
   using Term = Code;
   using Sum = int32_t;
   static constexpr int kBits = kWeightBits, kPlanes = 8 / kBits, kUnrolled = 4;
@@ -99,7 +108,7 @@ struct IntegerProduct {
 // Floats times codes, or if kAffine times dequantized weights: taking a zero point or an offset out
 // of the sum would turn an infinite input into NaN.
 template <int kWeightBits, bool kAffine>
-struct FloatProduct {
+struct FloatProduct : PackedProduct {
   using Term = float;
   using Sum = float;
   static constexpr int kBits = kWeightBits, kPlanes = kLaneTerms * 8 / kBits, kUnrolled = 1;
@@ -139,7 +148,7 @@ struct MicroKernel {
     I32 raw[kVectors];
     JQ_UNROLL_ALL
     for (int v = 0; v < kVectors; ++v) {
-      raw[v] = load_weights(block + v / kParts * slab_bytes, v % kParts, step);
+      raw[v] = Product::load(block + v / kParts * slab_bytes, v % kParts, step);
     }
     JQ_UNROLL_ALL
     for (int plane = 0; plane < Product::kPlanes; ++plane) {
@@ -175,7 +184,7 @@ struct MicroKernel {
       do {
         prefetch(depth);
         JQ_PRAGMA(GCC unroll 1)
-        for (int step = 0; step < kBlockSteps; step += Product::kUnrolled) {
+        for (int step = 0; step < Product::kSteps; step += Product::kUnrolled) {
           JQ_UNROLL_ALL
           for (int i = 0; i < Product::kUnrolled; ++i)
             add_step(sums, x, pitch, block, slab_bytes, affine, step + i);

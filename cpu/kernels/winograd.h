@@ -1,39 +1,22 @@
 // Winograd's F(2x2, 3x3) on codes; `jaxquant/winograd.py` gives the arithmetic.
 //
-// A row of the panel is a 4x4 tile of the input, gathered as a window with stride 2 and transformed
-// where it lies. Each of its positions is a product for the GEMM's micro-kernels. The top row is a
-// tile of zeros, whose sums take the zero points out of the others'.
+// The panel's top row is a tile of zeros, whose sums take the zero points out of the others'.
 #pragma once
 
-#include "cpu/kernels/panel.h"
-#include "cpu/kernels/requantize.h"
 #include "cpu/kernels/segments.h"
+#include "cpu/kernels/tiles.h"
 
 namespace jq::cpu {
 namespace {
 
-constexpr int kPositions = Winograd::kPositions;
-
-// The convolution whose windows are the tiles.
-inline Problem as_tiles(Problem p) {
-  for (Axis* axis : {&p.axes[1], &p.axes[2]}) {
-    axis->out = ceil_div(axis->out, 2);
-    axis->taps = 4;
-    axis->stride = 2;
-  }
-  return p;
-}
-
-class WinogradWorker final : public PanelWorker<Code> {
+class WinogradWorker final : public TileWorker {
  public:
-  WinogradWorker(const PanelPlan& plan, const Problem& layer) : PanelWorker(plan), layer_(layer) {
-    overwrites_panel_ = true;
+  WinogradWorker(const PanelPlan& plan, const Problem& layer) : TileWorker(plan, layer) {
     std::fill_n(&sums_[0][0], kPositions * kPositionSize, 0);
     std::fill_n(results_, 4 * kShortRows * kTileChannels, 0);
   }
 
  private:
-  static constexpr int kTiles = 2 * kShortRows;  // of a strip
   // The extra cache line keeps the positions' sums out of each other's sets.
   static constexpr int kPositionSize = kTiles * kTileChannels + kCacheLine / 4;
   static constexpr int kBias = sizeof(Code) == 2 ? 32768 : 0;  // of `load_terms`
@@ -62,14 +45,6 @@ class WinogradWorker final : public PanelWorker<Code> {
         write(to + i * span, read<Terms>(from));
       }
     }
-  }
-
-  static JQ_ALWAYS_INLINE void transform_line(I32& a, I32& b, I32& c, I32& d) {
-    const I32 sum = b + c;
-    a -= c;
-    d = b - d;
-    c -= b;
-    b = sum;
   }
 
   void finish_panel() override {
@@ -112,25 +87,6 @@ class WinogradWorker final : public PanelWorker<Code> {
     }
   }
 
-  // Lists the output pixels of the block's tiles. An odd size cuts off half of the last tile.
-  void find_outputs() {
-    const int64_t height = layer_.axes[1].out, width = layer_.axes[2].out;
-    const int64_t down = p_.axes[1].out, across = p_.axes[2].out;
-    int count = 0;
-    for (int row = 0; row < rows_; ++row) {
-      const int64_t line = pixels_[row] / across, sample = line / down;
-      const int64_t y = line % down * 2, x = pixels_[row] % across * 2;
-      tiles_[row] = {count, x + 1 < width, y + 1 < height};
-      for (int64_t i = y; i < std::min(y + 2, height); ++i) {
-        for (int64_t j = x; j < std::min(x + 2, width); ++j) {
-          out_pixels_[count] = (sample * height + i) * width + j;
-          out_samples_[count++] = samples_[row];
-        }
-      }
-    }
-    tiles_[rows_].first = count;
-  }
-
   void run_tile() override {
     const bool requantizes = may_requantize(layer_) && requantizer_.prepare(layer_, channels_);
     for (int i = 0; i < channels_.columns(); ++i) {
@@ -146,7 +102,7 @@ class WinogradWorker final : public PanelWorker<Code> {
         const int last = std::min(row + kShortRows, end), first = tiles_[row].first;
         for (int i = 0; i < channels_.columns(); ++i) transform_output(i, top, row, last);
         const Rows rows{out_pixels_ + first, out_samples_ + first, tiles_[last].first - first};
-        requantizes ? requantizer_.run(results_, rows.pixels, rows.count) : finish(rows);
+        requantizes ? requantizer_.run(results_, rows.pixels, rows.count) : finish(results_, rows);
       }
     }
   }
@@ -181,70 +137,27 @@ class WinogradWorker final : public PanelWorker<Code> {
         upper[x] = multiply_add(sum(x), gains[x], b + c);
         lower[x] = multiply_add(sum(12 + x), -gains[12 + x], b - c);
       }
-      const Tile tile = tiles_[row];
-      float* out = results_ + (tile.first - tiles_[begin].first) * kTileChannels + column * kWidth;
-      const auto emit = [&](const F32* line) __attribute__((always_inline)) {
-        write(out, line[0] + line[1] + line[2]);
-        if (tile.is_wide) write(out += kTileChannels, line[1] - line[2] - line[3]);
-        out += kTileChannels;
-      };
-      emit(upper);
-      if (tile.is_tall) emit(lower);
+      const int first = tiles_[row].first - tiles_[begin].first;
+      emit(tiles_[row], upper, lower, results_ + first * kTileChannels + column * kWidth,
+           [&](F32 value) __attribute__((always_inline)) { return value; });
     }
   }
-
-  void finish(const Rows rows) const {
-    for (int i = 0; i < channels_.columns(); ++i) {
-      const F32 scale = channels_.column(i).load(p_.w_scale);
-      F32 totals[4 * kShortRows];
-      for (int row = 0; row < rows.count; ++row) {
-        totals[row] = read<F32>(results_ + row * kTileChannels + i * kWidth) * scale;
-      }
-      finish_column(layer_, channels_.column(i), rows, totals);
-    }
-  }
-
-  struct Tile {
-    int first;  // of its pixels in `out_pixels_`
-    bool is_wide, is_tall;
-  };
 
   alignas(kCacheLine) int32_t sums_[kPositions][kPositionSize];
   alignas(kCacheLine) float results_[4 * kShortRows * kTileChannels];
   F32 gains_[kColumns][kPositions];
   U32 excess_[kColumns][kPositions];
-  Requantizer requantizer_;
   Dequantization unused_[kTileSlabs];
-
-  const Problem& layer_;
-  const int64_t span_ = plan_.layouts[0].length / kPositions;  // of a position, in a row
-  Tile tiles_[kMostBlockRows + 1];
-  int64_t out_pixels_[4 * kMostBlockRows], out_samples_[4 * kMostBlockRows];
-};
-
-struct WinogradJob final : PanelPlan {
-  WinogradJob(const Problem& p, int available)
-      : PanelPlan(as_tiles(p), available, sizeof(Code), true), layer(p) {}
-  std::unique_ptr<Worker> worker() const override {
-    return std::make_unique<WinogradWorker>(*this, layer);
-  }
-
-  Problem layer;
 };
 
 std::unique_ptr<Job> plan_winograd(const Problem& p, int threads) {
-  const auto is_plain = [](const Axis& a, int taps) {
-    return a.taps == taps && a.stride == 1 && a.dilation == 1 && a.input_dilation == 1 && !a.flip;
-  };
-  require(p.axes[0].in == 1 && p.axes[0].out == 1 && is_plain(p.axes[0], 1) &&
-              is_plain(p.axes[1], 3) && is_plain(p.axes[2], 3) && p.group_in == p.in_channels,
-          "Winograd takes a 3x3 window with no stride, dilation or groups");
+  require_winograd_window(p);
   require(
       is_code(p.x_type) && p.weights.bits == 8 && !p.w_unit && !is_compact(p.group_in) &&
           p.epilogue.out_type != DType::kS32,
       "Winograd takes codes with over 16 channels and plain int8 weights, and has no bare sums");
   require_exact_sums(p);
-  return std::make_unique<WinogradJob>(p, threads);
+  return std::make_unique<TileJob<WinogradWorker>>(p, threads, true);
 }
 
 }  // namespace

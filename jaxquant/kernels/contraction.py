@@ -98,7 +98,9 @@ def _fastest(work: Workload, device: Device, arch: int) -> AnySchedule | None:
 @functools.lru_cache(maxsize=4096)
 def choose_for(work: Workload, device: Device) -> Choice:
     if device.platform == "cpu":
-        return Choice(cpu.contraction_kernel(work, device), passed_over=cpu.passed_over(work))
+        return Choice(
+            cpu.contraction_kernel(work, device), passed_over=cpu.passed_over(work, device)
+        )
     arch = 90 if device.capability == 90 else 80
     obstacle = _obstacle(work)
     if obstacle is None:

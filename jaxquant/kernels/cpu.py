@@ -6,9 +6,10 @@ with the set that was forced. Tiles depend on the number of threads, so the hand
 
 import math
 
-from jaxquant import blocks
+from jaxquant import blocks, winograd
 from jaxquant.kernels.workload import Workload
-from jaxquant.native import Device
+from jaxquant.native import Device, instruction_sets
+from jaxquant.problem import Axis
 
 _MAX_DEPTHWISE_TAPS = 32768  # as in cpu/kernels/depthwise.h
 
@@ -16,6 +17,8 @@ _MAX_DEPTHWISE_TAPS = 32768  # as in cpu/kernels/depthwise.h
 _BLOCKS_FROM_PIXELS = 48
 _BLOCKS_FROM_OUTPUTS = 32
 _SINGLES_FROM_DEPTH = 256  # shorter lists of 1x1 blocks cost more to start and end than they save
+
+_EXACT_WINOGRAD_CHANNELS = 1827  # four times the sum fits 32 bits
 
 # These call the C library for each element; vectors beat a table at all other functions.
 _SCALAR_FUNCTIONS = ("power", "arctan2", "mod", "floor_divide")
@@ -31,7 +34,21 @@ def _is_narrow(work: Workload) -> bool:
     return is_deep and work.out_pixels >= 64 * outputs
 
 
-def _blocks_obstacle(work: Workload) -> str | None:
+def _suits_exact_winograd(work: Workload, device: Device) -> bool:
+    """AVX2 multiplies codes in 16 bits, which hold Winograd's transforms with no rounding."""
+    if (device.instruction_set or instruction_sets()[0]) != "avx2":
+        return False
+    if not work.is_integer or work.bits != 8 or work.scale_arrays or work.sizes[0] != 1:
+        return False
+    if work.axes[0] != Axis(1) or winograd.obstacle(work.axes[1:], work.groups, work.group_in):
+        return False
+    tiles = work.batch * math.prod(-(-size // 2) for size in work.out_sizes)
+    # Each tile takes 16 products, and transforming the weights about as long as four tiles do.
+    saves = 16 * (tiles + 4) < 0.8 * 9 * work.out_pixels
+    return saves and work.group_in <= _EXACT_WINOGRAD_CHANNELS and work.group_out >= 16
+
+
+def _blocks_obstacle(work: Workload, device: Device) -> str | None:
     if not work.is_integer:
         return "it takes a QArray, and the input is float"
     if found := blocks.obstacle(work.taps, work.group_in, work.scale_group is not None):
@@ -45,11 +62,13 @@ def _blocks_obstacle(work: Workload) -> str | None:
         return f"skipping pays from {_BLOCKS_FROM_OUTPUTS} output channels in a group"
     if work.block_height == 1 and work.taps * work.group_in < _SINGLES_FROM_DEPTH * phases:
         return f"skipping single weights pays from a depth of {_SINGLES_FROM_DEPTH * phases}"
+    if work.block_height == 1 and _suits_exact_winograd(work, device):
+        return "Winograd's exact form saves more than skipping single weights"
     return None
 
 
-def passed_over(work: Workload) -> tuple[tuple[str, str], ...]:
-    found = _blocks_obstacle(work) if work.wants_blocks else None
+def passed_over(work: Workload, device: Device) -> tuple[tuple[str, str], ...]:
+    found = _blocks_obstacle(work, device) if work.wants_blocks else None
     return (("blocks", found),) if found else ()
 
 
@@ -60,8 +79,10 @@ def has_winograd(device: Device) -> bool:
 def contraction_kernel(work: Workload, device: Device) -> str:
     if work.is_winograd:
         return f"{device.prefix}_winograd"
-    if work.wants_blocks and not _blocks_obstacle(work):
+    if work.wants_blocks and not _blocks_obstacle(work, device):
         return f"{device.prefix}_blocks"
+    if _suits_exact_winograd(work, device):
+        return f"{device.prefix}_exact_winograd"
     is_depthwise = work.group_in == work.group_out == 1 and work.groups > 1
     if is_depthwise and work.taps <= _MAX_DEPTHWISE_TAPS:
         return f"{device.prefix}_depthwise"
