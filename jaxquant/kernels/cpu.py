@@ -45,7 +45,7 @@ def _suits_exact_winograd(work: Workload, device: Device) -> bool:
     tiles = work.batch * math.prod(-(-size // 2) for size in work.out_sizes)
     # Each tile takes 16 products, and transforming the weights about as long as four tiles do.
     saves = 16 * (tiles + 4) < 0.8 * 9 * work.out_pixels
-    return saves and work.group_in <= _EXACT_WINOGRAD_CHANNELS and work.group_out >= 16
+    return saves and work.group_in <= _EXACT_WINOGRAD_CHANNELS
 
 
 def _blocks_obstacle(work: Workload, device: Device) -> str | None:
