@@ -55,12 +55,30 @@ class GemmWorker : public PanelWorker<Term> {
     depth_.runs = runs;
     depth_.runs_end = runs + sum.runs;
     if (!kInteger && is_affine_) load_dequantization(group);
-    multiply_(depth_, &panel_[top * plan_.pitch + sum.position], height, weights_, slabs_,
-              dequantization_, sums_);
+    const Term* x = &panel_[top * plan_.pitch + sum.position];
+    if constexpr (kMayDecode) {
+      if (height > kDecodedRows && sum.length <= kDecodedTerms) {
+        (p_.weights.bits == 8 ? decoder_for<8>() : decoder_for<4>())(
+            depth_, x, height, weights_, slabs_, dequantization_, decoded_.data(), sums_);
+        return sums_;
+      }
+    }
+    multiply_(depth_, x, height, weights_, slabs_, dequantization_, sums_);
     return sums_;
   }
 
  private:
+  // Short micro-kernels would each decode the same weights, in registers that they cannot spare.
+  static constexpr int kDecodedRows = 2 * most_rows(1);
+  static constexpr bool kMayDecode = !kInteger && kDecodedRows < kStripRows;
+  static constexpr int64_t kDecodedTerms = 4608;  // of a slab, for the second-level cache
+
+  template <int kBits>
+  auto decoder_for() const {
+    return is_affine_ ? decode_and_multiply<FloatProduct<kBits, true>>
+                      : decode_and_multiply<FloatProduct<kBits, false>>;
+  }
+
   bool interleaves() const { return kInteger && p_.weights.bits == 4; }
 
   using Multiply = void (*)(Depth&, const Term*, int, const uint8_t*, int, const Dequantization*,
@@ -196,6 +214,7 @@ class GemmWorker : public PanelWorker<Term> {
   const bool is_affine_, may_requantize_;
   const Multiply multiply_ = p_.weights.bits == 8 ? multiply_for<8>() : multiply_for<4>();
   Scratch<int32_t> weight_sums_, input_sums_;
+  Scratch<float> decoded_{kMayDecode ? std::min(plan_.pitch, kDecodedTerms) * kSlab : 0};
 };
 
 std::unique_ptr<Job> plan_gemm(const Problem& p, int threads) {

@@ -70,7 +70,7 @@ JQ_ALWAYS_INLINE void prefetch(Depth& depth) {
 
 // Weights as `packing` has them.
 struct PackedProduct {
-  static constexpr int kSteps = kBlockSteps;
+  static constexpr int kSteps = kBlockSteps, kBytes = kBlockBytes;  // of a block
 
   static JQ_ALWAYS_INLINE I32 load(const uint8_t* block, int part, int step) {
     return load_weights(block, part, step);
@@ -135,6 +135,42 @@ struct FloatProduct : PackedProduct {
   static JQ_ALWAYS_INLINE F32 result(F32 sums) { return sums; }
 };
 
+// A FloatProduct whose weights `decode` has written out. The terms keep their order, and so the
+// sums their bits.
+template <typename Packed>
+struct DecodedProduct : Packed {
+  static constexpr int kStepBytes = Packed::kPlanes * kSlab * sizeof(float);
+  static constexpr int kBytes = kBlockSteps * kStepBytes;
+
+  static JQ_ALWAYS_INLINE const uint8_t* load(const uint8_t* block, int part, int step) {
+    return block + step * kStepBytes + part * sizeof(F32);
+  }
+  static JQ_ALWAYS_INLINE F32 weights(const uint8_t* from, int plane, const Dequantization*, int) {
+    return read<F32>(from + plane * kParts * sizeof(F32));
+  }
+};
+
+// Writes one slab's runs as a single one, and returns its blocks.
+template <typename Packed>
+int64_t decode(const Depth& depth, const uint8_t* slab, const Dequantization* affine, float* to) {
+  int64_t blocks = 0;
+  for (const PanelLayout::Run* run = depth.runs; run != depth.runs_end; ++run) {
+    for (int64_t block = run->begin; block < run->end; ++block, ++blocks) {
+      for (int step = 0; step < kBlockSteps; ++step, to += Packed::kPlanes * kSlab) {
+        JQ_UNROLL_ALL
+        for (int part = 0; part < kParts; ++part) {
+          const I32 raw = Packed::load(slab + block * kBlockBytes, part, step);
+          JQ_UNROLL_ALL
+          for (int plane = 0; plane < Packed::kPlanes; ++plane) {
+            write(to + plane * kSlab + part * kWidth, Packed::weights(raw, plane, affine, part));
+          }
+        }
+      }
+    }
+  }
+  return blocks;
+}
+
 template <typename Product, int kRows, int kSlabs>
 struct MicroKernel {
   using Term = typename Product::Term;
@@ -145,7 +181,7 @@ struct MicroKernel {
   static JQ_ALWAYS_INLINE void add_step(Sums& sums, const Term* x, int64_t pitch,
                                         const uint8_t* block, int64_t slab_bytes,
                                         const Dequantization* affine, int step) {
-    I32 raw[kVectors];
+    decltype(Product::load(block, 0, 0)) raw[kVectors];
     JQ_UNROLL_ALL
     for (int v = 0; v < kVectors; ++v) {
       raw[v] = Product::load(block + v / kParts * slab_bytes, v % kParts, step);
@@ -179,8 +215,8 @@ struct MicroKernel {
       for (int v = 0; v < kVectors; ++v) sums[row][v] = Vector<Sum>{};
     }
     for (const PanelLayout::Run* run = depth.runs; run != depth.runs_end; ++run) {
-      const uint8_t *block = weights + run->begin * kBlockBytes,
-                    *end = weights + run->end * kBlockBytes;
+      const uint8_t *block = weights + run->begin * Product::kBytes,
+                    *end = weights + run->end * Product::kBytes;
       do {
         prefetch(depth);
         JQ_PRAGMA(GCC unroll 1)
@@ -190,7 +226,7 @@ struct MicroKernel {
             add_step(sums, x, pitch, block, slab_bytes, affine, step + i);
         }
         x += block_terms(Product::kBits);
-      } while ((block += kBlockBytes) != end);
+      } while ((block += Product::kBytes) != end);
     }
     JQ_UNROLL_ALL
     for (int row = 0; row < kRows; ++row) {
@@ -238,6 +274,22 @@ void multiply(Depth& depth, const typename Product::Term* x, int rows, const uin
   }
   if constexpr (kSlabs > 1)
     multiply<Product, kSlabs / 2>(depth, x, rows, weights, slabs, affine, out);
+}
+
+// As `multiply`, for rows that take so many micro-kernels that these had better share the decoding.
+template <typename Packed>
+void decode_and_multiply(Depth& depth, const float* x, int rows, const uint8_t* weights, int slabs,
+                         const Dequantization* affine, float* scratch, float* out) {
+  for (int slab = 0; slab < slabs; ++slab) {
+    const PanelLayout::Run run{
+        0, decode<Packed>(depth, weights + slab * depth.slab_bytes, affine + slab, scratch)};
+    Depth decoded = depth;
+    decoded.runs = &run;
+    decoded.runs_end = &run + (run.end > 0);
+    multiply_rows<DecodedProduct<FloatProduct<Packed::kBits, false>>, 1>(
+        decoded, x, rows, reinterpret_cast<uint8_t*>(scratch), nullptr, out + slab * kSlab);
+    depth.fetched = decoded.fetched;
+  }
 }
 
 }  // namespace
