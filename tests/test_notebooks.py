@@ -59,5 +59,5 @@ def test_the_language_model():
 
 def test_the_speed():
     text = run("5-speed", pictures=3)
-    assert "H100" in text
-    assert re.search(r"\| conv \| w8a8 \| \d+ \| \d\.\d\d ", text)
+    peers = re.findall(r"(.+) takes \d+\.\d\d times as long", text)
+    assert peers == ["ONNX Runtime", "XLA float32"]
