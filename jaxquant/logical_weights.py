@@ -19,7 +19,8 @@ def _stored_codes(w: QWeight) -> jax.Array:
     if w.bits == 4:
         nibbles = codes.reshape(*w.stack_shape, math.prod(w.format.shape)).astype(jnp.uint8) & 15
         nibbles = jnp.pad(nibbles, [(0, 0)] * len(w.stack_shape) + [(0, nibbles.shape[-1] % 2)])
-        codes = nibbles[..., 0::2] | (nibbles[..., 1::2] << 4)
+        low, high = jnp.unstack(nibbles.reshape(*w.stack_shape, nibbles.shape[-1] // 2, 2), axis=-1)
+        codes = low | high << 4
     return codes
 
 
@@ -56,5 +57,5 @@ def _assembled(arrays: dict[str, Any], form: Format) -> QWeight:
         codes = codes if form.unsigned else jax.lax.bitcast_convert_type(codes, jnp.int8)
         codes = packing.nibbles(codes).reshape(*stack, 2 * codes.shape[-1])
         codes = codes[..., : math.prod(form.shape)].reshape(stack + form.shape)
-    build = over_stack(functools.partial(assemble, form=form), len(stack))
+    build = over_stack(functools.partial(assemble, form=form, codes_fit=True), len(stack))
     return build(codes, arrays["scale"], arrays.get("zero_point"), arrays.get("offset"))

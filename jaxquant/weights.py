@@ -321,14 +321,17 @@ def _partition_specs(form: Format, stack: tuple[Any, ...], inputs: Any, outputs:
     return QWeight(packed, table, table, table, PartitionSpec(*stack, outputs), form, skipping)
 
 
-@jax.jit(static_argnames="form")
-def assemble(codes: Array, *tables: Array | None, form: Format) -> QWeight:
-    """Packs codes, scales, zero points and offsets in the caller's layout and signedness."""
+@jax.jit(static_argnames=("form", "codes_fit"))
+def assemble(codes: Array, *tables: Array | None, form: Format, codes_fit: bool = False) -> QWeight:
+    """Packs codes, scales, zero points and offsets in the caller's layout and signedness.
+
+    `codes_fit` vouches for the codes' range, which takes as long to check as they take to pack.
+    """
 
     def build(codes: Array, scale: Array, zero: Array | None, offset: Array | None) -> QWeight:
         # Traced values cannot raise an error, so those out of range show as NaN results.
         half = 2 ** (form.bits - 1)
-        for given in (codes,) if zero is None else (codes, zero):
+        for given in jax.tree.leaves((None if codes_fit else codes, zero)):
             ends = jnp.stack([given.min(initial=0), given.max(initial=0)]).astype(jnp.int32)
             fits = (ends[0] >= form.shift - half) & (ends[1] < form.shift + half)
             scale = jnp.where(fits, scale, jnp.nan)
