@@ -1,7 +1,7 @@
 // Convolutions with one input and one output channel in each group. Lanes are channels.
 #pragma once
 
-#include "cpu/kernels/requantize.h"
+#include "cpu/kernels/epilogue.h"
 #include "cpu/kernels/windows.h"
 
 namespace jq::cpu {
@@ -77,7 +77,7 @@ class DepthwiseWorker final : public Worker {
   void load_tile(const Phase& phase, int tile) {
     const int channels = std::min(kTileChannels, p_.out_channels - tile);
     channels_ = {tile, channels, Channels::kOwn};
-    requantizes_ = may_requantize_ && requantizer_.prepare(p_, channels_);
+    epilogue_.prepare(channels_, kInteger && !p_.w_offset ? Sums::kRaw : Sums::kScaled);
     for (int i = 0; i < ceil_div(channels, kSlab); ++i) {
       const uint8_t* slab = p_.weights.data + (tile / kSlab + i) * p_.weights.slab_bytes;
       for (int tap = 0; tap < windows_.taps; ++tap) {
@@ -97,7 +97,7 @@ class DepthwiseWorker final : public Worker {
               kInteger ? centered & 0xffff : I32(multiply_add(to_float(centered), scale, offset)));
       }
       corrections_[i] = I32(total * U32(input_zeros(column)));
-      requantizer_.correct(i, corrections_[i]);
+      epilogue_.correct(i, corrections_[i]);
     }
   }
 
@@ -141,52 +141,35 @@ class DepthwiseWorker final : public Worker {
       multiply<kVectors>(tile, done, top, rows.count);
     for (; done < channels_.columns(); ++done) multiply<1>(tile, done, top, rows.count);
     if constexpr (kInteger) {
-      if (requantizes_) return requantizer_.run(sums_, rows.pixels, rows.count);
+      if (p_.w_offset) return finish_with_offsets(top, rows);
     }
-    for (int i = 0; i < channels_.columns(); ++i) {
-      const Sum* sums = sums_ + i * kWidth;
-      if constexpr (kInteger) {
-        finish_integers(channels_.column(i), sums, corrections_[i], top, rows);
-      } else {
-        F32 totals[kStripRows];
-        for (int row = 0; row < rows.count; ++row)
-          totals[row] = read<F32>(sums + row * kTileChannels);
-        finish_column(p_, channels_.column(i), rows, totals);
-      }
-    }
+    epilogue_.run(sums_, rows);
   }
 
-  void finish_integers(const Channels column, const int32_t* sums, I32 correction, int top,
-                       const Rows& rows) const {
-    const auto centered = [&](int row) {
-      return I32(read<U32>(sums + row * kTileChannels) - U32(correction));
-    };
-    if (p_.epilogue.out_type == DType::kS32) {
-      for (int row = 0; row < rows.count; ++row)
-        store_sums(p_, column, rows.pixels[row], centered(row));
-      return;
-    }
-    F32 totals[kStripRows];
-    const F32 scale = column.load(p_.w_scale), offset = column.load(p_.w_offset);
-    for (int row = 0; row < rows.count; ++row) totals[row] = to_float(centered(row)) * scale;
-    for (int row = 0; row < rows.count && p_.w_offset; ++row) {
-      I32 inputs = -windows_.taps * input_zeros(column);
-      for (int64_t tap = 0; tap < windows_.taps; ++tap) {
-        inputs += load(windows_.sources()[tap * windows_.height + top + row], column.first);
+  void finish_with_offsets(int top, const Rows& rows) {
+    alignas(kCacheLine) float totals[kStripSize];
+    for (int i = 0; i < channels_.columns(); ++i) {
+      const Channels column = channels_.column(i);
+      const F32 scale = column.load(p_.w_scale), offset = column.load(p_.w_offset);
+      for (int row = 0; row < rows.count; ++row) {
+        I32 inputs = -windows_.taps * input_zeros(column);
+        for (int64_t tap = 0; tap < windows_.taps; ++tap) {
+          inputs += load(windows_.sources()[tap * windows_.height + top + row], column.first);
+        }
+        const int place = row * kTileChannels + i * kWidth;
+        const F32 total = corrected(sums_ + place, corrections_[i]) * scale;
+        write(totals + place, multiply_add(to_float(inputs), offset, total));
       }
-      totals[row] = multiply_add(to_float(inputs), offset, totals[row]);
     }
-    finish_column(p_, column, rows, totals);
+    epilogue_.run(totals, rows);
   }
 
   alignas(kCacheLine) Sum sums_[kStripSize];
   I32 corrections_[kColumns];
-  Requantizer requantizer_;
 
   const WindowPlan& plan_;
   const Problem& p_;
-  const bool may_requantize_ = may_requantize(p_);
-  bool requantizes_ = false;
+  TileEpilogue epilogue_{p_};
   Channels channels_{};
   Windows windows_;
   Scratch<int32_t> weights_;  // [taps, kTileChannels], as Sum

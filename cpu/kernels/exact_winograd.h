@@ -62,15 +62,8 @@ class ExactWinogradWorker final : public TileWorker {
         transform_output(slab, top, height);
       }
     }
-    if (may_requantize(layer_) && requantizer_.prepare(layer_, channels_)) {
-      return requantizer_.run(results_.data(), out_pixels_, tiles_[rows_].first);
-    }
-    for (int top = 0; top < rows_; top += kShortRows) {
-      const int first = tiles_[top].first, end = tiles_[std::min(top + kShortRows, rows_)].first;
-      const Rows rows{out_pixels_ + first, out_samples_ + first, end - first};
-      const int32_t* sums = &results_[first * kTileChannels];
-      p_.epilogue.out_type == DType::kS32 ? store(sums, rows) : finish(sums, rows);
-    }
+    epilogue_.prepare(channels_, Sums::kRaw);
+    epilogue_.run(results_.data(), {out_pixels_, out_samples_, tiles_[rows_].first});
   }
 
   static JQ_ALWAYS_INLINE void transform_taps(Halves* to, int stride, Halves a, Halves b,
@@ -129,14 +122,6 @@ class ExactWinogradWorker final : public TileWorker {
         }
         emit(tile, upper, lower, &results_[tile.first * kTileChannels + slab * kSlab + lane],
              [&](U32 fourfold) __attribute__((always_inline)) { return I32(fourfold) >> 2; });
-      }
-    }
-  }
-
-  void store(const int32_t* sums, const Rows rows) const {
-    for (int row = 0; row < rows.count; ++row, sums += kTileChannels) {
-      for (int i = 0; i < channels_.columns(); ++i) {
-        store_sums(layer_, channels_.column(i), rows.pixels[row], read<I32>(sums + i * kWidth));
       }
     }
   }

@@ -1,8 +1,8 @@
 // Any contraction, as products of a panel of gathered input with tiles of the packed weights.
 #pragma once
 
+#include "cpu/kernels/epilogue.h"
 #include "cpu/kernels/panel.h"
-#include "cpu/kernels/requantize.h"
 
 namespace jq::cpu {
 namespace {
@@ -16,7 +16,8 @@ class GemmWorker : public PanelWorker<Term> {
   explicit GemmWorker(const PanelPlan& plan)
       : Base(plan),
         is_affine_(p_.w_zero || p_.w_offset),
-        may_requantize_(may_requantize(p_) && !is_affine_),
+        needs_totals_(p_.scale_groups > 1 || (kInteger && is_affine_) ||
+                      p_.x_encoding.zeros.sample_stride),
         weight_sums_(plan.ones_rows ? int64_t{p_.scale_groups} * kTileChannels : 0),
         input_sums_(kInteger && is_affine_ ? int64_t{p_.scale_groups} * plan.block_rows : 0) {
     std::fill_n(sums_, kStripSize, 0);
@@ -42,9 +43,7 @@ class GemmWorker : public PanelWorker<Term> {
   }
 
   void run_tile() override {
-    if constexpr (kInteger) {
-      if (may_requantize_ && requantizer_.prepare(p_, channels_)) return requantize_tile();
-    }
+    epilogue_.prepare(channels_, needs_totals_ || is_affine_ ? Sums::kScaled : Sums::kRaw);
     for (int top = 0; top < plan_.ones_rows + rows_; top += kStripRows) run_strip(top);
   }
 
@@ -104,24 +103,18 @@ class GemmWorker : public PanelWorker<Term> {
     }
   }
 
-  void requantize_tile() {
-    const int height = plan_.ones_rows + rows_;
-    const auto zero = static_cast<uint32_t>(input_zero(0));
-    for (int top = 0; top < height; top += kStripRows) {
-      const int rows = std::min(kStripRows, height - top), skipped = top ? 0 : plan_.ones_rows;
-      const Sum* sums = multiply_strip(top, rows, 0) + (channels_.first - tile_);
-      for (int i = 0; skipped && i < channels_.columns(); ++i) {
-        requantizer_.correct(i, I32(read<U32>(sums + i * kWidth) * zero));
-      }
-      requantizer_.run(sums + skipped * kTileChannels, pixels_ + top + skipped - plan_.ones_rows,
-                       rows - skipped);
-    }
-  }
-
   void run_strip(int top) {
     const int height = std::min(kStripRows, plan_.ones_rows + rows_ - top);
     const int skipped = top ? 0 : plan_.ones_rows, first = top + skipped - plan_.ones_rows;
     const Rows rows{pixels_ + first, samples_ + first, height - skipped};
+    if (!needs_totals_) {
+      const Sum* sums = multiply_strip(top, height, 0) + (channels_.first - tile_);
+      for (int i = 0; skipped && i < channels_.columns(); ++i) {
+        epilogue_.correct(i,
+                          I32(read<U32>(sums + i * kWidth) * static_cast<uint32_t>(input_zero(0))));
+      }
+      return epilogue_.run(sums + skipped * kTileChannels, rows);
+    }
     for (int group = 0; group < p_.scale_groups; ++group) {
       const Sum* sums = multiply_strip(top, height, group);
       if (skipped) memcpy(&weight_sums_[int64_t{group} * kTileChannels], sums, 4 * kTileChannels);
@@ -129,9 +122,7 @@ class GemmWorker : public PanelWorker<Term> {
       for (int i = 0; i < channels_.columns(); ++i)
         add_group(i, group, sums + i * kWidth, rows, first);
     }
-    for (int i = 0; i < channels_.columns() && p_.epilogue.out_type != DType::kS32; ++i) {
-      finish_column(p_, channels_.column(i), rows, totals_[i]);
-    }
+    if (p_.epilogue.out_type != DType::kS32) epilogue_.run(totals_, rows);
   }
 
   void load_dequantization(int group) {
@@ -157,12 +148,15 @@ class GemmWorker : public PanelWorker<Term> {
     const Channels column = channels_.column(index);
     const int64_t table_row = int64_t{group} * p_.out_channels;
     const F32 scale = column.load(p_.w_scale, table_row);
-    F32* totals = totals_[index];
-    const auto so_far = [&](int row) { return group ? totals[row] : F32{}; };
+    float* totals = totals_ + index * kWidth;
+    const auto so_far = [&](int row) {
+      return group ? read<F32>(totals + row * kTileChannels) : F32{};
+    };
+    const auto keep = [&](int row, F32 total) { write(totals + row * kTileChannels, total); };
     if constexpr (!kInteger) {
       const F32 factor = is_affine_ ? splat(1.f) : scale;
       for (int row = 0; row < rows.count; ++row) {
-        totals[row] = multiply_add(read<F32>(sums + row * kTileChannels), factor, so_far(row));
+        keep(row, multiply_add(read<F32>(sums + row * kTileChannels), factor, so_far(row)));
       }
     } else {
       U32 weight_sums{};
@@ -180,7 +174,7 @@ class GemmWorker : public PanelWorker<Term> {
       const bool is_exact = p_.epilogue.out_type == DType::kS32;
       if (!is_affine_ && !is_exact) {
         for (int row = 0; row < rows.count; ++row) {
-          totals[row] = multiply_add(to_float(centered(row)), scale, so_far(row));
+          keep(row, multiply_add(to_float(centered(row)), scale, so_far(row)));
         }
         return;
       }
@@ -194,7 +188,7 @@ class GemmWorker : public PanelWorker<Term> {
           store_sums(p_, column, rows.pixels[row], I32(U32(sum) - U32(excess)));
         } else {
           const F32 total = multiply_add(difference(sum, excess), scale, so_far(row));
-          totals[row] = multiply_add(to_float(inputs), offset, total);
+          keep(row, multiply_add(to_float(inputs), offset, total));
         }
       }
     }
@@ -207,11 +201,12 @@ class GemmWorker : public PanelWorker<Term> {
   }
 
   alignas(kCacheLine) Sum sums_[kStripSize];
-  F32 totals_[kColumns][kStripRows];
-  Requantizer requantizer_;
+  alignas(kCacheLine) float totals_[kStripSize];
+  TileEpilogue epilogue_{p_};
   Dequantization dequantization_[kTileSlabs];
 
-  const bool is_affine_, may_requantize_;
+  const bool is_affine_;
+  const bool needs_totals_;  // since the epilogue takes one scale and one correction for a channel
   const Multiply multiply_ = p_.weights.bits == 8 ? multiply_for<8>() : multiply_for<4>();
   Scratch<int32_t> weight_sums_, input_sums_;
   Scratch<float> decoded_{kMayDecode ? std::min(plan_.pitch, kDecodedTerms) * kSlab : 0};

@@ -5,6 +5,7 @@
 // long as the following chunks need the same values.
 #pragma once
 
+#include "cpu/kernels/activations.h"
 #include "cpu/kernels/arithmetic.h"
 
 namespace jq::cpu {
@@ -100,7 +101,7 @@ class Mapper {
       decode(kB, b_);
       apply_all(map_.function, a_, b_, count, std::make_integer_sequence<int, kFunctions>{});
     }
-    activate_all(a_, ceil_div(count, kWidth), map_.activation);
+    activate_all(a_, ceil_div(count, kPackedLanes), map_.activation);
     with_type(map_.out_type, [&](auto tag) { encode<tag()>(); });
   }
 

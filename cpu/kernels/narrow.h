@@ -2,6 +2,7 @@
 // leave most lanes idle, so here they are input channels, and are added up at the end.
 #pragma once
 
+#include "cpu/kernels/epilogue.h"
 #include "cpu/kernels/windows.h"
 
 namespace jq::cpu {
@@ -25,7 +26,9 @@ class NarrowWorker final : public Worker {
         p_(plan.problem),
         windows_(plan),
         pitch_(ceil_div<int64_t>(p_.in_channels, kWidth) * kWidth),
-        weights_(p_.taps() * pitch_ * p_.out_channels) {}
+        weights_(p_.taps() * pitch_ * p_.out_channels) {
+    epilogue_.prepare({0, p_.out_channels, 0}, Sums::kScaled);
+  }
 
   void run(int64_t task) override {
     const Phase& phase = plan_.phase(task);
@@ -65,10 +68,7 @@ class NarrowWorker final : public Worker {
         multiply<kTogether>(top, row, out);
       for (; out < p_.out_channels; ++out) multiply<1>(top, row, out);
     }
-    const Channels channels{0, p_.out_channels, 0};
-    for (int i = 0; i < channels.columns(); ++i) {
-      finish_column(p_, channels.column(i), rows, totals_[i]);
-    }
+    epilogue_.run(totals_, rows);
   }
 
   template <int kCount>
@@ -93,14 +93,15 @@ class NarrowWorker final : public Worker {
     }
     JQ_UNROLL_ALL
     for (int i = 0; i < kWindowPixels * kCount; ++i) {
-      const int channel = out + i % kCount;
-      totals_[channel / kWidth][row + i / kCount][channel % kWidth] = sum_of_lanes<kWidth>(sums[i]);
+      totals_[(row + i / kCount) * kTileChannels + out + i % kCount] =
+          sum_of_lanes<kWidth>(sums[i]);
     }
   }
 
-  F32 totals_[kParts][kStripRows] = {};
+  alignas(kCacheLine) float totals_[kStripSize] = {};
   const WindowPlan& plan_;
   const Problem& p_;
+  TileEpilogue epilogue_{p_};
   Windows windows_;
   const int64_t pitch_;
   Scratch<float> weights_;  // [the phase's taps, output channels, pitch_]

@@ -5,8 +5,8 @@
 // panel yields those at the cost of one more pixel.
 #pragma once
 
-#include "cpu/kernels/finish.h"
 #include "cpu/kernels/gather.h"
+#include "cpu/kernels/strip.h"
 
 namespace jq::cpu {
 namespace {

@@ -4,8 +4,8 @@
 // where it lies. Each of its positions is a product for the GEMM's micro-kernels.
 #pragma once
 
+#include "cpu/kernels/epilogue.h"
 #include "cpu/kernels/panel.h"
-#include "cpu/kernels/requantize.h"
 
 namespace jq::cpu {
 namespace {
@@ -85,22 +85,8 @@ class TileWorker : public PanelWorker<Code> {
     if (tile.is_tall) emit_line(lower);
   }
 
-  // The general epilogue, for the pixels of up to kShortRows tiles.
-  template <typename Sum>
-  void finish(const Sum* sums, const Rows rows) const {
-    for (int i = 0; i < channels_.columns(); ++i) {
-      const F32 scale = channels_.column(i).load(p_.w_scale);
-      F32 totals[4 * kShortRows];
-      for (int row = 0; row < rows.count; ++row) {
-        const auto sum = read<Vector<Sum>>(sums + row * kTileChannels + i * kWidth);
-        totals[row] = __builtin_convertvector(sum, F32) * scale;
-      }
-      finish_column(layer_, channels_.column(i), rows, totals);
-    }
-  }
-
-  Requantizer requantizer_;
   const Problem& layer_;
+  TileEpilogue epilogue_{layer_};
   const int64_t span_ = plan_.layouts[0].length / kPositions;  // of a position, in a row
   Tile tiles_[kMostBlockRows + 1];
   int64_t out_pixels_[4 * kMostBlockRows], out_samples_[4 * kMostBlockRows];

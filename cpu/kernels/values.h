@@ -1,4 +1,4 @@
-// Loading, activating, quantizing and storing vectors: common/epilogue.h, many lanes at a time.
+// Loading, quantizing and storing vectors: common/epilogue.h, many lanes at a time.
 #pragma once
 
 #include "cpu/kernels/types.h"
@@ -126,49 +126,6 @@ struct Packer {
     return (codes > hi ? hi : codes) ^ flip;
   }
 };
-
-// e^x within two units in the last place; it stays near 1e-38 below -87, and is infinite from 88.
-JQ_ALWAYS_INLINE F32 exponential(F32 x) {
-  constexpr float kLog2E = 1.44269504f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
-  const F32 bounded = at_most(at_least(x, splat(-87.f)), splat(88.f));
-  const F32 shifted = multiply_add(bounded, splat(kLog2E), splat(kRounder));
-  const F32 whole = shifted - kRounder;
-  const F32 rest =
-      multiply_add(whole, splat(-kLn2Low), multiply_add(whole, splat(-kLn2High), bounded));
-  F32 series = splat(1.f / 5040);
-  JQ_UNROLL_ALL
-  for (const float factorial : {720.f, 120.f, 24.f, 6.f, 2.f, 1.f, 1.f}) {
-    series = multiply_add(series, rest, splat(1 / factorial));
-  }
-  return x > 88.f ? splat(INFINITY) : series * F32((U32(shifted) + 127) << 23);
-}
-
-// In place, on whole vectors.
-inline void activate_all(float* values, int vectors, const Activation& activation) {
-  const Activation a = activation;
-  float* const end = values + vectors * kWidth;
-  switch (a.kind) {
-    case ActivationKind::kClamp:
-      if (a.lo == -INFINITY && a.hi == INFINITY) return;
-      for (float* v = values; v < end; v += kWidth) {
-        write(v, at_most(at_least(read<F32>(v), splat(a.lo)), splat(a.hi)));
-      }
-      return;
-    case ActivationKind::kLeakyRelu:
-      for (float* v = values; v < end; ++v) *v = leaky_relu(*v, a.slope);
-      return;
-    case ActivationKind::kHardSwish:
-      for (float* v = values; v < end; ++v) *v = hard_swish(*v);
-      return;
-    default:  // as `gated`
-      for (float* v = values; v < end; v += kWidth) {
-        const F32 x = read<F32>(v);
-        const bool gelu = a.kind == ActivationKind::kGelu;
-        const F32 logit = gelu ? x * (1.5957691216f + 0.0713548163f * x * x) : x;
-        write(v, x / (1 + exponential(-logit)));
-      }
-  }
-}
 
 }  // namespace
 }  // namespace jq::cpu

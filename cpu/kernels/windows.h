@@ -2,7 +2,7 @@
 // pixels.
 #pragma once
 
-#include "cpu/kernels/finish.h"
+#include "cpu/kernels/strip.h"
 
 namespace jq::cpu {
 namespace {

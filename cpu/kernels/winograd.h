@@ -88,7 +88,7 @@ class WinogradWorker final : public TileWorker {
   }
 
   void run_tile() override {
-    const bool requantizes = may_requantize(layer_) && requantizer_.prepare(layer_, channels_);
+    epilogue_.prepare(channels_, Sums::kRaw);
     for (int i = 0; i < channels_.columns(); ++i) {
       for (int position = 0; position < kPositions; ++position) {
         gains_[i][position] =
@@ -102,7 +102,7 @@ class WinogradWorker final : public TileWorker {
         const int last = std::min(row + kShortRows, end), first = tiles_[row].first;
         for (int i = 0; i < channels_.columns(); ++i) transform_output(i, top, row, last);
         const Rows rows{out_pixels_ + first, out_samples_ + first, tiles_[last].first - first};
-        requantizes ? requantizer_.run(results_, rows.pixels, rows.count) : finish(results_, rows);
+        epilogue_.run(results_, rows);
       }
     }
   }
