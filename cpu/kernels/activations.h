@@ -9,8 +9,7 @@ namespace {
 // Taking the vectors through each step together overlaps their long chains of latency.
 #define JQ_EACH(i) JQ_UNROLL_ALL for (int i = 0; i < kCount; ++i)
 
-// 1 + e^x within three units in the last place. It is infinite from 88.4, where the power of two
-// is.
+// 1 + e^x within three units in the last place. It is infinite from 88.4.
 template <int kCount>
 JQ_ALWAYS_INLINE void one_plus_exponential(F32* x) {
   constexpr float kLog2E = 1.44269504f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;

@@ -96,11 +96,7 @@ class Finisher {
       with_type(e.out_type, [&](auto tag) __attribute__((always_inline)) {
         JQ_UNROLL_ALL
         for (int v = 0; v < kCount; ++v) {
-          if constexpr (is_float(tag())) {
-            store_floats<tag()>(e.out, index + v * kWidth, lanes, values[v]);
-          } else {
-            store_lanes(e.out, index + v * kWidth, lanes, c[v].out.codes(values[v]));
-          }
+          store_values<tag()>(e.out, index + v * kWidth, lanes, values[v], c[v].out);
         }
       });
     }

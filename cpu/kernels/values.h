@@ -100,6 +100,17 @@ struct Quantizer {
   }
 };
 
+// Floats have no use for the quantizer.
+template <DType kType>
+JQ_ALWAYS_INLINE void store_values(void* data, int64_t index, int lanes, F32 values,
+                                   const Quantizer& quantizer) {
+  if constexpr (is_float(kType)) {
+    store_floats<kType>(data, index, lanes, values);
+  } else {
+    store_lanes(data, index, lanes, quantizer.codes(values));
+  }
+}
+
 // The quicker way for values that are already divided by their scale, are not NaN and fit 32 bits.
 // Rounding keeps order, so a clamp can wait until they are bytes.
 struct Packer {
