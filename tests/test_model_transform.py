@@ -181,6 +181,8 @@ def test_a_function_that_uses_the_weights_otherwise_is_refused():
     qparams = jq.quantize_model(net, PARAMS, [X], STATIC)
     with pytest.raises(ValueError, match=r"needs \['body/conv'\] in float"):
         jq.quantized(lambda p, x: conv(x, p["body"]["conv"]))(qparams, X)
+    with pytest.raises(ValueError, match=r"body/conv.* to constants.*Pass its inputs as arguments"):
+        jq.quantized(lambda p: net(p, X))(qparams)
     with pytest.raises(ValueError, match="@2:input was never calibrated"):
         jq.quantized(lambda p, x: net(p, net(p, x)))(qparams, X)
     with pytest.raises(TypeError, match=r"must come from jq\.quantize_model"):

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from jaxquant import packing
 from jaxquant.model.graph import Node, View
 from jaxquant.model.interpreter import Interpreter, Scope
+from jaxquant.model.inventory import float_layers
 from jaxquant.model.planning import Lookup, Plan
 from jaxquant.model.qmodel import Layer, QModel
-from jaxquant.model.sites import Site
+from jaxquant.model.sites import NO_INPUT, Site
 from jaxquant.model.steps import IntegerOp, Step
 from jaxquant.model.tracing import trace
 from jaxquant.ops.quantize import quantize
@@ -124,6 +125,13 @@ class QuantizedRun(Interpreter):
         advice = "Quantize the model again, with this function and inputs like these."
         gone = sorted(v.path for v in self.needed if v.path and v.path not in model.floats)
         if gone:
+            unquantized = float_layers(self.plan.graph, (), {})
+            if any(layer.reason == NO_INPUT and layer.name in gone for layer in unquantized):
+                raise ValueError(
+                    f"jaxquant.quantized: the function applies {gone[:5]} to constants, and only "
+                    "layers that depend on its arguments run quantized. Pass its inputs as "
+                    "arguments, rather than closing over them."
+                )
             raise ValueError(
                 f"jaxquant.quantized: the function needs {gone[:5]} in float, but they went into "
                 f"quantized layers when it, or another function, used them differently. {advice}"

@@ -18,6 +18,7 @@ from jaxquant.ops.contraction import conv, conv_transpose, dense
 from jaxquant.problem import Axis, Contraction
 
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
+NO_INPUT = "neither operand depends on the model's inputs"
 
 
 class Fold(NamedTuple):
@@ -108,7 +109,7 @@ def obstacle(node: Node) -> str | None:
     if node.op not in ("conv_general_dilated", "dot_general"):
         return f"there is no quantized {node.op}"
     if x.fixed and weights.fixed:
-        return "neither operand depends on the model's inputs"
+        return NO_INPUT
     if not weights.learned:
         if x.learned:
             return "the parameters are the convolution's input, not its kernel"
