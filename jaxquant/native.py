@@ -17,6 +17,7 @@ TARGETS = (
 )
 
 INSTRUCTION_SETS = ("avx512", "avx2", "neon", "portable", "scalar")
+_RESERVED_BYTES = 1024  # of shared memory, by the system for each block
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,13 @@ class Device:
     def prefix(self) -> str:
         """What the names of its kernels start with."""
         return self.instruction_set or self.platform
+
+    def shared_memory_each(self, blocks: int) -> int:
+        """The bytes that each of so many blocks on one multiprocessor may use."""
+        return (self.shared_memory + _RESERVED_BYTES) // blocks - _RESERVED_BYTES
+
+    def blocks_that_fit(self, shared_bytes: int) -> int:
+        return (self.shared_memory + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES)
 
 
 H100 = Device("cuda", 90, 132, 227 * 1024)

@@ -16,7 +16,6 @@ from jaxquant.packing import SLAB, STEP
 _CONSUMER_CHANNELS = 64
 _MAX_X_STAGES, _MAX_W_STAGES, _MAX_ROWS = 16, 32, 3072
 _MAX_IM2COL_ROWS = 1024
-_RESERVED_BYTES = 1024  # of shared memory, by the system for each block
 
 
 class Loader(enum.IntEnum):
@@ -170,7 +169,7 @@ def _with_stages(schedule: Schedule, device: Device) -> Schedule | None:
     if not streamed:
         w_stages = max(max(schedule.grid.tap_counts) * schedule.run_blocks, 1)
     for occupancy in range(schedule.kernel.blocks, 0, -1):
-        room = (device.shared_memory + _RESERVED_BYTES) // occupancy - _RESERVED_BYTES
+        room = device.shared_memory_each(occupancy)
         if schedule.shared_bytes(x_stages, w_stages) <= room:
             break
     else:

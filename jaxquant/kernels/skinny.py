@@ -13,7 +13,6 @@ from jaxquant.problem import Axis
 
 CHUNK = 128  # elements of the sum
 _PIECE_BYTES, _UNIT_BYTES = 512, 128
-_RESERVED_BYTES = 1024
 _MAX_INDEX = 2**29  # of a scale, or of a byte in a slab
 
 
@@ -69,9 +68,7 @@ class Skinny:
     @property
     def occupancy(self) -> int:
         """Blocks that fit a multiprocessor."""
-        room = (self.device.shared_memory + _RESERVED_BYTES) // (
-            self.shared_bytes + _RESERVED_BYTES
-        )
+        room = self.device.blocks_that_fit(self.shared_bytes)
         warps = self.kernel.consumers // 4 * 4 + 4  # that the registers hold
         return min(room, warps // (self.across * self.teams + 1))
 
