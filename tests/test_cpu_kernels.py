@@ -123,6 +123,40 @@ def test_few_output_channels(op, x_shape, w_shape, geometry, types):
     check_case(case)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"out": np.int8, "activation": "relu", "residual": np.int8},
+        {"x_dtype": np.uint8, "weights": {"bits": 4}},
+        {"x_zero": False, "out": np.uint8, "activation": "silu"},
+    ],
+    ids=["int8", "uint8_int4", "silu"],
+)
+@pytest.mark.parametrize(
+    ("op", "x_shape", "w_shape", "geometry"),
+    [
+        ("dense", (1283, 261), (261, 5), {}),
+        ("conv", (2, 23, 25, 67), (3, 3, 67, 4), {}),
+        ("conv", (1, 531, 17), (7, 17, 1), {"strides": 2, "dilation": 3}),
+        ("conv_transpose", (2, 20, 21, 64), (3, 4, 64, 2), {"strides": 2}),
+    ],
+)
+def test_few_output_channels_of_codes(op, x_shape, w_shape, geometry, options):
+    case = Case(op, x_shape, w_shape, geometry=geometry, **options)
+    assert elementwise.kernels(case.call, case.args, platform="cpu") == ["narrow"]
+    check_case(case)
+
+
+@pytest.mark.parametrize("out", [np.int8, np.float32])
+@pytest.mark.parametrize(
+    "activation", [("leaky_relu", -3.0), "gelu", "silu", "hard_swish"], ids=str
+)
+@pytest.mark.parametrize(("channels", "residual"), [(3, None), (77, np.uint8), (174, None)])
+def test_activations_of_whole_and_partial_vectors(channels, residual, activation, out):
+    options = {"residual": residual, "activation": activation, "out": out}
+    check_case(Case("dense", (27, 40), (40, channels), out_encoding=(channels,), **options))
+
+
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8])
 @pytest.mark.parametrize("shape", ["dense_odd", "stem_odd", "small_groups", "depthwise", "up_3x3"])
 def test_int32_sums_are_exact(shape, dtype):
@@ -187,6 +221,26 @@ def test_scales_and_biases_that_do_not_fold(x_scale, w_scale, out_scale, bias, e
         lambda y: np.testing.assert_array_equal(y.codes, [expected]),
         lambda x, w, bias, out: jq.dense(x, w, bias, out=out),
         *(x, w, np.broadcast_to(np.float32(bias), 3), jq.QParams(out_scale, 3)),
+    )
+
+
+@pytest.mark.parametrize(
+    ("activation", "scale", "expected"),
+    [
+        (("leaky_relu", 1e12), 1, [2, -128]),
+        (("leaky_relu", -1e12), 1, [2, 127]),
+        ("silu", 1e37, [2, 0]),
+        ("gelu", 1e15, [2, 0]),
+    ],
+    ids=str,
+)
+def test_activations_with_extreme_slopes_and_scales(activation, scale, expected):
+    check(
+        lambda y: np.testing.assert_array_equal(y.codes, [expected]),
+        lambda x, w, out: jq.dense(x, w, activation=activation, out=out),
+        elementwise.quantized(np.int8([[2]]), scale),
+        host_weights(np.int8([[1, -2]])),
+        jq.QParams(scale),
     )
 
 

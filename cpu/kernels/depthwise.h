@@ -16,7 +16,7 @@ class DepthwiseWorker final : public Worker {
   explicit DepthwiseWorker(const WindowPlan& plan)
       : plan_(plan),
         p_(plan.problem),
-        windows_(plan),
+        windows_(plan, kWidth),
         weights_(int64_t{p_.taps()} * kTileChannels) {}
 
   void run(int64_t task) override {
@@ -180,8 +180,7 @@ std::unique_ptr<Job> plan_depthwise(const Problem& p, int threads) {
   require(p.group_in == 1 && p.group_out == 1 && p.taps() <= kMostDepthwiseTaps,
           "the depthwise kernel takes groups of one channel and up to ", kMostDepthwiseTaps,
           " taps");
-  return std::make_unique<WindowJob<DepthwiseWorker, true>>(p, threads,
-                                                            1.0 * p.in_channels / kWidth + 1);
+  return std::make_unique<WindowJob<DepthwiseWorker>>(p, threads, 1.0 * p.in_channels / kWidth + 1);
 }
 
 }  // namespace

@@ -19,20 +19,15 @@ struct Pitches {
   int64_t to, from;
 };
 
-// What the panel adds to the input's codes.
-constexpr int code_shift(DType type) { return kCodeShift - (type == DType::kU8 ? 128 : 0); }
-
 // In steps of the largest power of two that fits, of which the last overlaps the one before.
 template <int kStep = sizeof(I32) / sizeof(Code)>
 JQ_ALWAYS_INLINE void copy_codes(const Copy<Code> c, const char* x, Pitches pitch, int8_t shift) {
   if constexpr (kStep > 1) {
     if (c.count < kStep) return copy_codes<kStep / 2>(c, x, pitch, shift);
   }
-  using Chunk = Vector<int8_t, kStep>;
-  const Chunk flip = Chunk{} + shift;
   const auto copy = [&](int row, int i) __attribute__((always_inline)) {
-    const Chunk codes = read<Chunk>(x + c.from + row * pitch.from + i) ^ flip;
-    write(c.to + row * pitch.to + i, __builtin_convertvector(codes, Vector<Code, kStep>));
+    write(c.to + row * pitch.to + i,
+          codes_as_terms<kStep>(x + c.from + row * pitch.from + i, shift));
   };
   const int last = c.count - kStep;
   if (last == 0) {

@@ -17,11 +17,6 @@ inline bool needs_weight_sums(const Problem& p) {
                                p.x_encoding.zero(0, 0) != -code_shift(p.x_type));
 }
 
-inline void require_exact_sums(const Problem& p) {
-  const int64_t depth = int64_t{p.taps()} * std::min(p.group_size, p.group_in);
-  require(depth <= 65536, "a sum of ", depth, " codes could overflow");
-}
-
 class PanelPlan : public Job {
  public:
   // A kernel with pixels along its `lanes` takes blocks of whole vectors of them.

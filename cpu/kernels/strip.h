@@ -63,6 +63,11 @@ inline bool varies_by_sample(const Problem& p) {
          varies_by_sample(p.epilogue.out_encoding);
 }
 
+inline void require_exact_sums(const Problem& p) {
+  const int64_t depth = int64_t{p.taps()} * std::min(p.group_size, p.group_in);
+  require(depth <= 65536, "a sum of ", depth, " codes could overflow");
+}
+
 inline void find_samples(const Problem& p, const int64_t* pixels, int count, int64_t* samples) {
   if (!varies_by_sample(p)) return void(std::fill_n(samples, count, 0));
   const int64_t sample_pixels = p.out_pixels() / p.batch;

@@ -48,6 +48,15 @@ JQ_ALWAYS_INLINE I32 load_codes(const void* data, int64_t index, int lanes) {
   return widen(load_lanes<std::conditional_t<kType == DType::kS8, I8, U8>>(data, index, lanes));
 }
 
+// What is added to the input's codes, to make them the terms that `dot` takes.
+constexpr int code_shift(DType type) { return kCodeShift - (type == DType::kU8 ? 128 : 0); }
+
+template <int kCount>
+JQ_ALWAYS_INLINE Vector<Code, kCount> codes_as_terms(const char* codes, int8_t shift) {
+  using Chunk = Vector<int8_t, kCount>;
+  return __builtin_convertvector(read<Chunk>(codes) ^ (Chunk{} + shift), Vector<Code, kCount>);
+}
+
 // Floats' values, or codes as they stand.
 template <DType kType>
 JQ_ALWAYS_INLINE F32 load_values(const void* data, int64_t index, int lanes) {

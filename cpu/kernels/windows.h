@@ -41,7 +41,7 @@ class WindowPlan : public Job {
 // Whole vectors may be read from every pointer, up to the one that holds the last channel.
 class Windows {
  public:
-  explicit Windows(const WindowPlan& plan)
+  Windows(const WindowPlan& plan, int vector_channels)
       : phases_(plan.phases),
         p_(plan.problem),
         pixel_bytes_(int64_t{p_.in_channels} * size_of(p_.x_type)),
@@ -50,7 +50,7 @@ class Windows {
         last_pixels_(pixel_bytes_ + 2 * sizeof(F32)) {
     std::fill_n(padding_.data(), pixel_bytes_ + sizeof(F32), 0);
     // A pixel's last vector may reach into the next ones, so those at the end are read from a copy.
-    const int64_t excess = -p_.in_channels & (kWidth - 1);
+    const int64_t excess = -p_.in_channels & (vector_channels - 1);
     const int64_t copied = std::min(ceil_div<int64_t>(excess, p_.in_channels), p_.in_pixels());
     first_copied_ = p_.in_pixels() - copied;
     std::fill_n(last_pixels_.data(), pixel_bytes_ + 2 * sizeof(F32), 0);
@@ -116,14 +116,12 @@ class Windows {
 };
 
 // Makes the worker for the input's type.
-template <template <DType> typename TypedWorker, bool kTakesCodes>
+template <template <DType> typename TypedWorker>
 struct WindowJob final : WindowPlan {
   using WindowPlan::WindowPlan;
   std::unique_ptr<Worker> worker() const override {
     std::unique_ptr<Worker> made;
-    with_type(problem.x_type, [&](auto tag) {
-      if constexpr (kTakesCodes || is_float(tag())) made.reset(new TypedWorker<tag()>(*this));
-    });
+    with_type(problem.x_type, [&](auto tag) { made.reset(new TypedWorker<tag()>(*this)); });
     return made;
   }
 };

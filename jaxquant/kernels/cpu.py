@@ -25,12 +25,25 @@ _SCALAR_FUNCTIONS = ("power", "arctan2", "mod", "floor_divide")
 _TABLE_FROM = 2**18
 
 
+def _phases(work: Workload) -> int:
+    return math.prod(axis.input_dilation for axis in work.axes)
+
+
 def _is_narrow(work: Workload) -> bool:
     """Whether filling the lanes repays decoding the weights, and adding up each result's lanes."""
     outputs = work.group_out
-    if work.is_integer or work.groups > 1 or not 0 < outputs <= 12:
+    if work.groups > 1 or work.group_in < 16 or not 0 < outputs <= (6 if work.is_integer else 12):
         return False
-    is_deep = work.group_in >= 16 and work.taps * work.group_in >= 16 * outputs
+    if work.is_integer:
+        if work.scale_arrays or work.x_zero_by_sample:
+            return False
+        # In the widest set, where this kernel gains least, a product takes 64 of its terms and 4 of
+        # the GEMM's. Adding up the lanes costs about six products.
+        taps = work.taps / _phases(work)
+        products = outputs * (taps * -(-work.group_in // 64) + 6)
+        is_large = work.out_pixels >= 256 * outputs * _phases(work)
+        return is_large and products < taps * work.group_in / 4
+    is_deep = work.taps * work.group_in >= 16 * outputs
     return is_deep and work.out_pixels >= 64 * outputs
 
 
@@ -55,7 +68,7 @@ def _blocks_obstacle(work: Workload, device: Device) -> str | None:
         return found
     if not work.block_height:
         return "too few blocks are 0, or the weights were made in a trace or split across devices"
-    phases = math.prod(axis.input_dilation for axis in work.axes)
+    phases = _phases(work)
     if work.out_pixels < _BLOCKS_FROM_PIXELS * phases:
         return f"skipping pays from {_BLOCKS_FROM_PIXELS * phases} rows or output pixels"
     if work.group_out < _BLOCKS_FROM_OUTPUTS:
@@ -81,12 +94,14 @@ def contraction_kernel(work: Workload, device: Device) -> str:
         return f"{device.prefix}_winograd"
     if work.wants_blocks and not _blocks_obstacle(work, device):
         return f"{device.prefix}_blocks"
+    if _is_narrow(work):
+        return f"{device.prefix}_narrow"
     if _suits_exact_winograd(work, device):
         return f"{device.prefix}_exact_winograd"
     is_depthwise = work.group_in == work.group_out == 1 and work.groups > 1
     if is_depthwise and work.taps <= _MAX_DEPTHWISE_TAPS:
         return f"{device.prefix}_depthwise"
-    return f"{device.prefix}_{'narrow' if _is_narrow(work) else 'gemm'}"
+    return f"{device.prefix}_gemm"
 
 
 def table_threshold(op: str) -> int | None:
