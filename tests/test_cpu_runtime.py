@@ -50,7 +50,7 @@ def test_a_set_that_the_processor_lacks_is_refused():
     ("kernel", "message"),
     [
         ("cpu_depthwise", "groups of one channel"),
-        ("cpu_narrow", "takes floats"),
+        ("cpu_narrow", "up to 16 output channels"),
         ("cpu_other", "no kernel is named"),
         ("sve_gemm", "cannot run the kernel"),
     ],

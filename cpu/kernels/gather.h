@@ -21,7 +21,7 @@ struct Pitches {
 
 // In steps of the largest power of two that fits, of which the last overlaps the one before.
 template <int kStep = sizeof(I32) / sizeof(Code)>
-JQ_ALWAYS_INLINE void copy_codes(const Copy<Code> c, const char* x, Pitches pitch, int8_t shift) {
+JQ_ALWAYS_INLINE void copy_codes(const Copy<Code> c, const char* x, Pitches pitch, int shift) {
   if constexpr (kStep > 1) {
     if (c.count < kStep) return copy_codes<kStep / 2>(c, x, pitch, shift);
   }
@@ -82,7 +82,7 @@ class Gather {
         }
       });
     } else {
-      const auto shift = static_cast<int8_t>(code_shift(p_.x_type));
+      const int shift = code_shift(p_.x_type);
       for (const Copy<Code>& c : copies_) copy_codes(c, x, pitch, shift);
     }
   }

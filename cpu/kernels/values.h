@@ -52,9 +52,10 @@ JQ_ALWAYS_INLINE I32 load_codes(const void* data, int64_t index, int lanes) {
 constexpr int code_shift(DType type) { return kCodeShift - (type == DType::kU8 ? 128 : 0); }
 
 template <int kCount>
-JQ_ALWAYS_INLINE Vector<Code, kCount> codes_as_terms(const char* codes, int8_t shift) {
+JQ_ALWAYS_INLINE Vector<Code, kCount> codes_as_terms(const char* codes, int shift) {
   using Chunk = Vector<int8_t, kCount>;
-  return __builtin_convertvector(read<Chunk>(codes) ^ (Chunk{} + shift), Vector<Code, kCount>);
+  return __builtin_convertvector(read<Chunk>(codes) ^ (Chunk{} + static_cast<int8_t>(shift)),
+                                 Vector<Code, kCount>);
 }
 
 // Floats' values, or codes as they stand.
