@@ -56,9 +56,9 @@ class GemmWorker : public PanelWorker<Term> {
     if (!kInteger && is_affine_) load_dequantization(group);
     const Term* x = &panel_[top * plan_.pitch + sum.position];
     if constexpr (kMayDecode) {
-      if (height > kDecodedRows && sum.length <= kDecodedTerms) {
-        (p_.weights.bits == 8 ? decoder_for<8>() : decoder_for<4>())(
-            depth_, x, height, weights_, slabs_, dequantization_, decoded_.data(), sums_);
+      if (rows_ > kDecodedRows && sum.length <= kDecodedTerms) {
+        p_.weights.bits == 8 ? decode_and_multiply<8>(x, top, height, sum)
+                             : decode_and_multiply<4>(x, top, height, sum);
         return sums_;
       }
     }
@@ -72,10 +72,26 @@ class GemmWorker : public PanelWorker<Term> {
   static constexpr bool kMayDecode = !kInteger && kDecodedRows < kStripRows;
   static constexpr int64_t kDecodedTerms = 4608;  // of a slab, for the second-level cache
 
+  // A block of several strips keeps the whole tile's weights from its first.
+  bool keeps_decoded() const { return plan_.block_rows > kStripRows; }
+
+  int64_t decoded_size() const {
+    if (!kMayDecode || plan_.block_rows <= kDecodedRows) return 0;
+    return keeps_decoded() ? plan_.pitch * kTileChannels
+                           : std::min(plan_.pitch, kDecodedTerms) * kSlab;
+  }
+
   template <int kBits>
-  auto decoder_for() const {
-    return is_affine_ ? decode_and_multiply<FloatProduct<kBits, true>>
-                      : decode_and_multiply<FloatProduct<kBits, false>>;
+  void decode_and_multiply(const float* x, int top, int height, const PanelLayout::Sum& sum) {
+    const auto decode_slab =
+        is_affine_ ? decode<FloatProduct<kBits, true>> : decode<FloatProduct<kBits, false>>;
+    for (int slab = 0; slab < slabs_; ++slab) {
+      float* decoded =
+          &decoded_[keeps_decoded() ? (sum.position * kTileSlabs + slab * sum.length) * kSlab : 0];
+      if (top == 0)
+        decode_slab(depth_, weights_ + slab * depth_.slab_bytes, dequantization_ + slab, decoded);
+      multiply_decoded<kBits>(depth_, x, height, decoded, sum.length, sums_ + slab * kSlab);
+    }
   }
 
   bool interleaves() const { return kInteger && p_.weights.bits == 4; }
@@ -209,7 +225,7 @@ class GemmWorker : public PanelWorker<Term> {
   const bool needs_totals_;  // since the epilogue takes one scale and one correction for a channel
   const Multiply multiply_ = p_.weights.bits == 8 ? multiply_for<8>() : multiply_for<4>();
   Scratch<int32_t> weight_sums_, input_sums_;
-  Scratch<float> decoded_{kMayDecode ? std::min(plan_.pitch, kDecodedTerms) * kSlab : 0};
+  Scratch<float> decoded_{decoded_size()};
 };
 
 std::unique_ptr<Job> plan_gemm(const Problem& p, int threads) {

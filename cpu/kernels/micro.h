@@ -150,12 +150,11 @@ struct DecodedProduct : Packed {
   }
 };
 
-// Writes one slab's runs as a single one, and returns its blocks.
+// Writes one slab's runs as a single one.
 template <typename Packed>
-int64_t decode(const Depth& depth, const uint8_t* slab, const Dequantization* affine, float* to) {
-  int64_t blocks = 0;
+void decode(const Depth& depth, const uint8_t* slab, const Dequantization* affine, float* to) {
   for (const PanelLayout::Run* run = depth.runs; run != depth.runs_end; ++run) {
-    for (int64_t block = run->begin; block < run->end; ++block, ++blocks) {
+    for (int64_t block = run->begin; block < run->end; ++block) {
       for (int step = 0; step < kBlockSteps; ++step, to += Packed::kPlanes * kSlab) {
         JQ_UNROLL_ALL
         for (int part = 0; part < kParts; ++part) {
@@ -168,7 +167,6 @@ int64_t decode(const Depth& depth, const uint8_t* slab, const Dequantization* af
       }
     }
   }
-  return blocks;
 }
 
 template <typename Product, int kRows, int kSlabs>
@@ -276,20 +274,17 @@ void multiply(Depth& depth, const typename Product::Term* x, int rows, const uin
     multiply<Product, kSlabs / 2>(depth, x, rows, weights, slabs, affine, out);
 }
 
-// As `multiply`, for rows that take so many micro-kernels that these had better share the decoding.
-template <typename Packed>
-void decode_and_multiply(Depth& depth, const float* x, int rows, const uint8_t* weights, int slabs,
-                         const Dequantization* affine, float* scratch, float* out) {
-  for (int slab = 0; slab < slabs; ++slab) {
-    const PanelLayout::Run run{
-        0, decode<Packed>(depth, weights + slab * depth.slab_bytes, affine + slab, scratch)};
-    Depth decoded = depth;
-    decoded.runs = &run;
-    decoded.runs_end = &run + (run.end > 0);
-    multiply_rows<DecodedProduct<FloatProduct<Packed::kBits, false>>, 1>(
-        decoded, x, rows, reinterpret_cast<uint8_t*>(scratch), nullptr, out + slab * kSlab);
-    depth.fetched = decoded.fetched;
-  }
+// As `multiply`, for one slab that `decode` has written out.
+template <int kBits>
+void multiply_decoded(Depth& depth, const float* x, int rows, const float* weights, int64_t terms,
+                      float* out) {
+  const PanelLayout::Run run{0, terms / block_terms(kBits)};
+  Depth decoded = depth;
+  decoded.runs = &run;
+  decoded.runs_end = &run + (terms > 0);
+  multiply_rows<DecodedProduct<FloatProduct<kBits, false>>, 1>(
+      decoded, x, rows, reinterpret_cast<const uint8_t*>(weights), nullptr, out);
+  depth.fetched = decoded.fetched;
 }
 
 }  // namespace
