@@ -17,7 +17,7 @@ class DepthwiseWorker final : public Worker {
       : plan_(plan),
         p_(plan.problem),
         windows_(plan, kWidth),
-        weights_(int64_t{p_.taps()} * kTileChannels) {}
+        weights_(tile_size_ * ceil_div<int64_t>(p_.out_channels, kTileChannels)) {}
 
   void run(int64_t task) override {
     const Phase& phase = plan_.phase(task);
@@ -53,8 +53,13 @@ class DepthwiseWorker final : public Worker {
 
   void run_rows(const Phase& phase, int64_t first, int rows) {
     windows_.move_to(phase, first, rows);
+    const bool is_new_phase = std::exchange(phase_, &phase) != &phase;
     for (int64_t tile = 0; tile < p_.out_channels; tile += kTileChannels) {
-      load_tile(phase, tile);
+      channels_ = {static_cast<int>(tile), std::min<int>(kTileChannels, p_.out_channels - tile),
+                   Channels::kOwn};
+      tile_weights_ = &weights_[tile / kTileChannels * tile_size_];
+      if (is_new_phase) decode_tile();
+      prepare_epilogue();
       for (int top = 0; top < rows; top += kStripRows) run_strip(tile, top, windows_.strip(top));
     }
   }
@@ -74,14 +79,15 @@ class DepthwiseWorker final : public Worker {
     for (int part = 0; part < kParts; ++part) write(codes + part * kWidth, in_order(parts, part));
   }
 
-  void load_tile(const Phase& phase, int tile) {
-    const int channels = std::min(kTileChannels, p_.out_channels - tile);
-    channels_ = {tile, channels, Channels::kOwn};
-    epilogue_.prepare(channels_, kInteger && !p_.w_offset ? Sums::kRaw : Sums::kScaled);
-    for (int i = 0; i < ceil_div(channels, kSlab); ++i) {
-      const uint8_t* slab = p_.weights.data + (tile / kSlab + i) * p_.weights.slab_bytes;
+  int32_t* weights_at(int64_t tap, int column) const {
+    return tile_weights_ + tap * kTileChannels + column * kWidth;
+  }
+
+  void decode_tile() {
+    for (int i = 0; i < ceil_div(channels_.count, kSlab); ++i) {
+      const uint8_t* slab = p_.weights.data + (channels_.first / kSlab + i) * p_.weights.slab_bytes;
       for (int tap = 0; tap < windows_.taps; ++tap) {
-        load_slab(slab, phase.taps[tap].weight, &weights_[tap * kTileChannels + i * kSlab]);
+        load_slab(slab, phase_->taps[tap].weight, weights_at(tap, i * kParts));
       }
     }
     for (int i = 0; i < channels_.columns(); ++i) {
@@ -90,13 +96,21 @@ class DepthwiseWorker final : public Worker {
       const F32 scale = column.load(p_.w_scale), offset = column.load(p_.w_offset);
       U32 total{};
       for (int tap = 0; tap < windows_.taps; ++tap) {
-        int32_t* place = &weights_[tap * kTileChannels + i * kWidth];
+        int32_t* place = weights_at(tap, i);
         const I32 centered = read<I32>(place) - zero;
         total += U32(centered);
         write(place,
               kInteger ? centered & 0xffff : I32(multiply_add(to_float(centered), scale, offset)));
       }
-      corrections_[i] = I32(total * U32(input_zeros(column)));
+      write(weights_at(windows_.taps, i), total);
+    }
+  }
+
+  void prepare_epilogue() {
+    epilogue_.prepare(channels_, kInteger && !p_.w_offset ? Sums::kRaw : Sums::kScaled);
+    for (int i = 0; kInteger && i < channels_.columns(); ++i) {
+      const U32 total = read<U32>(weights_at(windows_.taps, i));
+      corrections_[i] = I32(total * U32(input_zeros(channels_.column(i))));
       epilogue_.correct(i, corrections_[i]);
     }
   }
@@ -109,9 +123,9 @@ class DepthwiseWorker final : public Worker {
       Vector<Sum> sums[kPixels][kCount];
       JQ_UNROLL_ALL
       for (int i = 0; i < kPixels * kCount; ++i) sums[i / kCount][i % kCount] = Vector<Sum>{};
-      for (int tap = 0; tap < taps; ++tap) {
+      const int32_t* weights = weights_at(0, column);
+      for (int tap = 0; tap < taps; ++tap, weights += kTileChannels) {
         const char* const* sources = windows_.sources() + tap * height + top + row;
-        const int32_t* weights = &weights_[tap * kTileChannels + column * kWidth];
         JQ_UNROLL_ALL
         for (int i = 0; i < kPixels * kCount; ++i) {
           const int pixel = i / kCount, v = i % kCount;
@@ -172,7 +186,11 @@ class DepthwiseWorker final : public Worker {
   TileEpilogue epilogue_{p_};
   Channels channels_{};
   Windows windows_;
-  Scratch<int32_t> weights_;  // [taps, kTileChannels], as Sum
+  // Of the phase, as Sum. A tile has a row for each tap, and one for their totals.
+  const int64_t tile_size_ = (int64_t{p_.taps()} + 1) * kTileChannels;
+  Scratch<int32_t> weights_;
+  int32_t* tile_weights_ = nullptr;
+  const Phase* phase_ = nullptr;
   int64_t sample_ = kInteger ? -1 : 0;
 };
 
